@@ -1,0 +1,41 @@
+"""Optimizers as chains of small stages, run by one sharded engine."""
+
+from torch import nn
+
+from optimizers.backends import NS12, Iteration
+from optimizers.checks import RecipeError
+from optimizers.engine.optimizer import ShardedOptimizer
+from optimizers.inits import default_init, normal_init
+from optimizers.recipe import Group, Recipe
+from optimizers.recipes import RECIPE_NAMES, load_recipe
+from optimizers.schedules import Clock, LinearCooldown, PowerCooldown, Ramp, Schedule, Setting, Warmup
+from optimizers.stage import Backend, Stage, State, Step
+from optimizers.stages.moments import Adam, Nesterov, NorMuon
+from optimizers.stages.newton import Newton
+from optimizers.stages.sizes import Aspect, Decay, Floor
+from optimizers.stages.soap import Soap
+from optimizers.stages.spectral import Contra, ContraToSoft, Spectral
+
+__all__ = [
+    "NS12", "RECIPE_NAMES", "Adam", "Aspect", "Backend", "Clock", "Contra", "ContraToSoft", "Decay", "Floor", "Group",
+    "Iteration", "LinearCooldown", "Nesterov", "Newton", "NorMuon", "PowerCooldown", "Ramp", "Recipe", "RecipeError",
+    "Schedule", "Setting", "ShardedOptimizer", "Soap", "Spectral", "Stage", "State", "Step", "Warmup",
+    "build_optimizer", "default_init", "load_recipe", "normal_init",
+]  # fmt: skip
+
+
+def build_optimizer(
+    recipe: str | Recipe,
+    model: nn.Module,
+    steps: int | None = None,
+    *,
+    backend: Backend | None = None,
+    compiled: bool | None = None,
+) -> ShardedOptimizer:
+    """The optimizer of a recipe, with its schedules stretched to `steps`. The weights stay as they are.
+
+    Move and cast the model first, and call a compiled model only afterwards. By default the iteration is
+    compiled and in bf16 on a GPU, and eager and in float32 or better on a CPU.
+    """
+    recipe = load_recipe(recipe)
+    return ShardedOptimizer(recipe, model, recipe.steps if steps is None else steps, backend, compiled)

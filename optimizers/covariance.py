@@ -1,0 +1,101 @@
+"""The covariance of a linear layer's inputs, measured on the training tokens of one step.
+
+Two choices make it right under `torch.compile`, accumulation and activation checkpointing. The hooks are
+installed once and switched by a flag, since a compiled model ignores hooks that come later; with the flag
+off they leave nothing in the graph. And the sums are the gradients of two dummy tensors, so a token
+counts exactly when it is backpropagated: once, and never in validation.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optimizers.checks import RecipeError
+from optimizers.ranks import Ranks
+
+
+class SumsInBackward(torch.autograd.Function):
+    """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, products)
+        return inputs.view_as(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        inputs, products = ctx.saved_tensors
+        z = inputs.reshape(-1, *products.shape[:2]).transpose(0, 1).to(products.dtype)
+        return grad, z.mT @ z, z.new_full((), z.size(1))
+
+
+class InputTap:
+    """The forward pre-hook of one layer."""
+
+    def __init__(self, weight: Tensor, blocks: int) -> None:
+        width = weight.size(1) // blocks
+        zero = weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
+        self.products = zero.expand(blocks, width, width).requires_grad_()
+        self.tokens = zero.clone().requires_grad_()
+        self.armed = False
+
+    def hook(self, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        if torch.is_grad_enabled() and self.armed:
+            return SumsInBackward.apply(args[0], self.products, self.tokens)
+        return None
+
+
+def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
+    """The layer of this weight or, if its parent lists it in `same_input`, the first one listed there."""
+    path, _, kind = parameter.rpartition(".")
+    parent, _, child = path.rpartition(".")
+    siblings = getattr(layers[parent], "same_input", ())
+    layer = layers[parent].get_submodule(siblings[0]) if child in siblings else layers[path]
+    if kind != "weight" or not isinstance(layer, nn.Linear):
+        raise RecipeError(f"{parameter} is not the weight of an nn.Linear, so its inputs cannot be measured")
+    return layer
+
+
+class CovarianceProbe:
+    def __init__(self, layers: Mapping[str, nn.Module], names: list[str], blocks: int) -> None:
+        self.layers = {name: tapped_layer(layers, name) for name in names}
+        self.taps = {layer: InputTap(layer.weight, blocks) for layer in self.layers.values()}
+        for layer, tap in self.taps.items():
+            weakref.finalize(self, layer.register_forward_pre_hook(tap.hook).remove)
+
+    def arm(self, armed: bool) -> None:
+        for tap in self.taps.values():
+            tap.armed = armed
+            tap.products.grad = tap.tokens.grad = None
+
+    def collect(self, trained: set[str]) -> dict[str, Tensor]:
+        dummies = [dummy for tap in self.taps.values() for dummy in (tap.products, tap.tokens)]
+        sums = Ranks.current().sum_each([dummy if dummy.grad is None else dummy.grad for dummy in dummies])
+        products = dict(zip(self.taps, sums[::2], strict=True))
+        tokens = dict(zip(self.taps, torch.stack(sums[1::2]).tolist(), strict=True))
+        for name, layer in self.layers.items():
+            if name in trained and not tokens[layer]:
+                raise RuntimeError(
+                    f"Newton-Muon saw no inputs of {name} on a refresh step. Build the optimizer before the "
+                    "first call of a compiled model, and call the layer itself rather than using its weight."
+                )
+        means = {layer: products[layer] / max(tokens[layer], 1) for layer in self.taps}
+        return {name: means[layer] for name, layer in self.layers.items()}
+
+
+@dataclass(frozen=True)
+class InputCovariance:
+    """ZZᵀ/N over all micro-batches and ranks, as diagonal blocks `[blocks, n, n]`, when `period` divides t + 1."""
+
+    period: int
+    blocks: int
+
+    def due(self, t: int) -> bool:
+        return (t + 1) % self.period == 0
+
+    def install(self, layers: Mapping[str, nn.Module], names: list[str]) -> CovarianceProbe:
+        return CovarianceProbe(layers, names, self.blocks)

@@ -1,0 +1,1 @@
+"""The sharded engine: who works on what, and how gradients and weights travel. It holds no mathematics."""

@@ -1,0 +1,134 @@
+"""Run a group's stages on one stack, and keep its state."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from optimizers.backends import fastest_backend
+from optimizers.checks import RecipeError
+from optimizers.engine.layout import Stack
+from optimizers.recipe import Group
+from optimizers.schedules import Clock, Schedule, Setting, value_at
+from optimizers.stage import Backend, Measurement, Stage, State, Step
+
+
+class BoundGroup:
+    """A group whose rate and schedules are 0-d tensors, so that a new value compiles nothing."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.dials: list[tuple[Setting, Tensor]] = []
+        self.device = device
+        self.lr = self.new_dial(group.lr)
+        self.stages = [copy.copy(stage) for stage in group.stages]
+        for stage in self.stages:
+            settings = vars(stage)
+            settings |= {key: self.new_dial(value) for key, value in settings.items() if isinstance(value, Schedule)}
+
+    def new_dial(self, setting: Setting) -> Tensor:
+        dial = torch.zeros((), dtype=torch.float32, device=self.device)
+        self.dials.append((setting, dial))
+        return dial
+
+    def set_clock(self, clock: Clock) -> None:
+        for setting, dial in self.dials:
+            dial.fill_(value_at(setting, clock))
+
+
+def widened(tensor: Tensor, copy: bool = False) -> Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(wide, copy=copy)
+
+
+def initial_state(stages: Sequence[Stage], weight: Tensor) -> State:
+    state: State = {}
+    for stage in stages:
+        for key, value in stage.init_state(widened(weight)).items():
+            if key in state:
+                raise RecipeError(f"two stages of one group both name their state {key!r}")
+            leading = weight.shape[: 2 if stage.rowwise else 1]
+            if value.shape[: len(leading)] != leading:
+                raise RecipeError(f"{stage}: the shape of the state {key!r} must begin with {list(leading)}")
+            dtype = weight.dtype if key in stage.narrow_state else value.dtype
+            state[key] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return state
+
+
+def where_live(live: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
+    return new.where(live.view([-1] + [1] * (new.ndim - 1)), old)
+
+
+def check_out(stored: State, live: Tensor | None) -> State:
+    """The state as stages see it: at least float32, and a copy if some changes may have to be dropped."""
+    return {key: widened(value, copy=live is not None) for key, value in stored.items()}
+
+
+def check_in(stored: State, changed: State, live: Tensor | None) -> None:
+    """Keep the changes to the matrices that are live, or to all if there is no mask."""
+    for key, value in changed.items():
+        if key not in stored or value.shape != stored[key].shape:
+            raise RecipeError(f"the state {key!r} is not as init_state declared it")
+        if live is not None:
+            stored[key].copy_(where_live(live, value, stored[key]))
+        elif value is not stored[key]:
+            stored[key] = torch.empty_like(stored[key]).copy_(value)
+
+
+def advance_stack(
+    stages: list[Stage], lr: Tensor, backend: Backend, grad: Tensor, weight: Tensor, state: State, live: Tensor | None
+) -> None:
+    """W ← constrain(W − lr · direction(G)), in place. A matrix that is not live keeps its weight and state."""
+    grad = widened(grad) if live is None else where_live(live, widened(grad), 0.0)
+    step = Step(grad, widened(weight), lr, check_out(state, live), backend)
+    update = grad
+    for stage in stages:
+        update = stage.direction(update, step)
+    moved = step.weight.addcmul(update, lr, value=-1)
+    for stage in stages:
+        moved = stage.constrain(moved, step)
+    check_in(state, step.state, live)
+    weight.copy_(moved if live is None else where_live(live, moved, weight))
+
+
+@cache
+def compiled_advance() -> Callable[..., None]:
+    # Each bucket is a graph of this one function, and a recipe can have more than the 8 allowed by default.
+    roomy = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)
+    return roomy(torch.compile(advance_stack, fullgraph=True, dynamic=False))
+
+
+class Bucket:
+    """One of this rank's stacks, with views of its summed gradient and its weight."""
+
+    def __init__(
+        self, stack: Stack, group: BoundGroup, grad: Tensor, weight: Tensor, backend: Backend | None, compiled: bool
+    ) -> None:
+        self.stack, self.group, self.grad, self.weight = stack, group, grad, weight
+        self.backend = backend or fastest_backend(weight)
+        self.advance = compiled_advance() if compiled else advance_stack
+        self.state = initial_state(group.stages, weight)
+
+    @torch.no_grad()
+    def step(self, t: int, live: Tensor | None, measured: Mapping[Measurement, Mapping[str, Tensor]]) -> None:
+        stages = self.group.stages
+        for stage in stages:
+            if (wanted := stage.measurement()) is not None and wanted in measured:
+                stacked = torch.stack([measured[wanted][piece.name] for piece in self.stack.pieces])
+                self.change_state(partial(stage.absorb, stacked), live)
+        self.advance(stages, self.group.lr, self.backend, self.grad, self.weight, self.state, live)
+        for stage in stages:
+            if stage.refresh_due(t):
+                self.change_state(partial(stage.refresh, t), live)
+
+    def change_state(self, change: Callable[[State], None], live: Tensor | None) -> None:
+        state = check_out(self.state, live)
+        change(state)
+        check_in(self.state, state, live)
+
+    def show_evaluated(self) -> None:
+        weight, state = widened(self.weight), check_out(self.state, None)
+        for stage in self.group.stages:
+            weight = stage.evaluated(weight, state)
+        self.weight.copy_(weight)

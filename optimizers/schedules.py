@@ -1,0 +1,103 @@
+"""Settings that change over a run.
+
+Milestones are written in the recipe's own steps. The clock maps a run of any length onto them, so
+every milestone moves in proportion and every curve keeps its shape.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+# A number or a Schedule in a recipe. When a stage runs, a Schedule has become a 0-d tensor.
+Setting: TypeAlias = float | Any
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Step `t` (from 0) of a run of `steps` steps, for a recipe written for `recipe_steps`."""
+
+    t: int
+    steps: int
+    recipe_steps: int
+
+    @property
+    def now(self) -> float:
+        """When this step starts, in the recipe's steps."""
+        return self.t * self.recipe_steps / self.steps
+
+    @property
+    def next(self) -> float:
+        """When this step ends, in the recipe's steps."""
+        return (self.t + 1) * self.recipe_steps / self.steps
+
+
+class Schedule(ABC):
+    """A number for each step."""
+
+    @abstractmethod
+    def at(self, clock: Clock) -> float: ...
+
+
+def value_at(setting: Setting, clock: Clock) -> float:
+    return setting.at(clock) if isinstance(setting, Schedule) else setting
+
+
+@dataclass(frozen=True)
+class Ramp(Schedule):
+    """`first` until step `start`, then a straight line to `last` at step `end`, then `last`."""
+
+    first: float
+    last: float
+    end: float
+    start: float = 0
+
+    def __post_init__(self) -> None:
+        if self.end <= self.start:
+            raise ValueError(f"{self} must end after it starts")
+
+    def at(self, clock: Clock) -> float:
+        share = min(max((clock.now - self.start) / (self.end - self.start), 0), 1)
+        return self.first + share * (self.last - self.first)
+
+
+@dataclass(frozen=True)
+class LinearCooldown(Schedule):
+    """peak · min(1, (1 − t/T) / fraction)"""
+
+    peak: float
+    fraction: float = 0.7
+
+    def __post_init__(self) -> None:
+        if self.fraction <= 0:
+            raise ValueError(f"{self} needs a positive fraction")
+
+    def at(self, clock: Clock) -> float:
+        return self.peak * min(1, max(1 - clock.t / clock.steps, 0) / self.fraction)
+
+
+@dataclass(frozen=True)
+class PowerCooldown(Schedule):
+    """min(peak, scale · (end − t)^power)"""
+
+    peak: float
+    scale: float
+    end: float
+    power: float = 1.2
+
+    def at(self, clock: Clock) -> float:
+        return min(self.peak, self.scale * max(self.end - clock.now, 0) ** self.power)
+
+
+@dataclass(frozen=True)
+class Warmup(Schedule):
+    """setting · min(1, (t + 1) / steps)"""
+
+    setting: Setting
+    steps: float
+
+    def __post_init__(self) -> None:
+        if self.steps <= 0:
+            raise ValueError(f"{self} needs a positive number of steps")
+
+    def at(self, clock: Clock) -> float:
+        return value_at(self.setting, clock) * min(1, clock.next / self.steps)

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Set up .venv beside this file if need be, then:
+#   ./run.sh [OPTIONS]     train under torchrun (see ./run.sh --help)
+#   ./run.sh test          run the tests
+#   ./run.sh COMMAND ...   run a speedrun command, such as `data tokenize`
+set -euo pipefail
+
+root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")" && pwd)
+venv=$root/.venv
+python=$venv/bin/python
+
+refuse() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+make_venv() {
+  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11 python; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      "$candidate" -m venv "$venv" >/dev/null ||
+        refuse "$candidate cannot make a virtual environment. On Debian or Ubuntu: apt-get install python3-venv"
+      return
+    fi
+  done
+  refuse "Python 3.11 or later is needed. Install it, or set PYTHON to its path."
+}
+
+# install STAMP [EXTRAS]: only when the requirements have changed or the checkout has moved.
+install() {
+  local stamp=$venv/.installed-$1 wanted
+  wanted=$(echo "$root" | cat - "$root/requirements.txt" "$root/pyproject.toml" | cksum)
+  [[ -x $python && $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
+  echo "Installing into $venv" >&2
+  "$python" -m pip --version >/dev/null 2>&1 || make_venv
+  # Most of torch is never imported, so compiling all of it to bytecode would only cost time.
+  (cd "$root" && "$python" -m pip install --no-compile -r requirements.txt -e ".${2:-}" >&2) ||
+    refuse "the installation failed, as pip says above. Run this again to go on."
+  echo "$wanted" | tee "$stamp" >"$venv/.installed-train"
+}
+
+case ${1:-} in
+  test)
+    install test '[test]'
+    cd "$root"
+    exec "$python" -m pytest "${@:2}"
+    ;;
+  "" | -*)
+    install train
+    exec "$python" -m speedrun train "$@"
+    ;;
+  *)
+    install train
+    exec "$python" -m speedrun "$@"
+    ;;
+esac

@@ -1,0 +1,3 @@
+from speedrun.cli import run_speedrun
+
+run_speedrun()

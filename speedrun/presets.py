@@ -1,0 +1,39 @@
+"""The sizes of the model, the batch and the validation."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    num_layers: int
+    model_dim: int
+    head_dim: int
+    seq_len: int
+    batch_sequences: int  # in a step, over all ranks
+    micro_batch: int  # sequences in one forward pass
+    steps: int | None  # None for the recipe's own
+    val_tokens: int
+    val_every: int
+    val_every_late: int  # in the last tenth of the run
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.batch_sequences * self.seq_len
+
+
+BENCHMARK = "track3"
+
+PRESETS = {
+    BENCHMARK: Preset(
+        num_layers=12, model_dim=768, head_dim=128, seq_len=1024, batch_sequences=512, micro_batch=64,
+        steps=None, val_tokens=10_485_760, val_every=125, val_every_late=25,
+    ),
+    "small": Preset(
+        num_layers=6, model_dim=384, head_dim=128, seq_len=512, batch_sequences=128, micro_batch=32,
+        steps=2000, val_tokens=1_048_576, val_every=125, val_every_late=25,
+    ),
+    "tiny": Preset(
+        num_layers=3, model_dim=96, head_dim=32, seq_len=64, batch_sequences=32, micro_batch=16,
+        steps=400, val_tokens=32_768, val_every=50, val_every_late=25,
+    ),
+}  # fmt: skip

@@ -1,0 +1,118 @@
+"""Turn text files into a folder of shards."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from tqdm import tqdm
+
+from speedrun.documents import Passage, read_passages
+from speedrun.presets import BENCHMARK, PRESETS
+from speedrun.refusal import Refusal
+from speedrun.shard_writer import ShardFolder
+from speedrun.shards import VOCABULARIES, Tokens
+
+Encoder: TypeAlias = Callable[[str], np.ndarray]
+
+GPT2_REPOSITORY = "openai-community/gpt2"
+JOB_CHARACTERS = 2**18
+MOST_HELD_OUT = PRESETS[BENCHMARK].val_tokens + 1
+
+
+def encode_bytes(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(errors="replace"), dtype=np.uint8)
+
+
+def load_gpt2_encoder() -> Encoder:
+    from tiktoken import Encoding
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    from speedrun.hub import download
+
+    merges, vocab = (str(download(GPT2_REPOSITORY, name)) for name in ("merges.txt", "vocab.json"))
+    ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab)
+    # With no special tokens, "<|endoftext|>" in a document is ordinary text.
+    encoding = Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    return lambda text: np.array(encoding.encode_ordinary(text), dtype=np.uint16)
+
+
+def in_jobs(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    job, characters = [], 0
+    for passage in passages:
+        job.append(passage)
+        characters += len(passage.text)
+        if characters >= JOB_CHARACTERS:
+            yield job
+            job, characters = [], 0
+    if job:
+        yield job
+
+
+def encode_files(paths: list[Path], encode: Encoder, end_of_text: int, progress: tqdm) -> Iterator[Tokens]:
+    """The tokens in order, encoded on all cores, with only a few jobs in memory."""
+    opening = np.array([end_of_text], dtype=np.uint16)
+
+    def encode_job(job: list[Passage]) -> Tokens:
+        parts = []
+        for text, starts_document in job:
+            parts += [opening, encode(text)] if starts_document else [encode(text)]
+        return np.concatenate(parts, dtype=np.uint16)
+
+    cores = os.cpu_count() or 1
+    pending: deque[Future[Tokens]] = deque()
+    with ThreadPoolExecutor(cores) as pool:
+        for job in in_jobs(passage for path in paths for passage in read_passages(path, progress.update)):
+            pending.append(pool.submit(encode_job, job))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def write_with_held_out_end(chunks: Iterable[Tokens], folder: ShardFolder, end_of_text: int) -> None:
+    """Validate on the last tenth, or on as much as the benchmark does if that is less."""
+    tail: deque[Tokens] = deque([np.empty(0, dtype=np.uint16)])
+    in_tail = total = 0
+    for chunk in chunks:
+        tail.append(chunk)
+        in_tail, total = in_tail + len(chunk), total + len(chunk)
+        while in_tail - len(tail[0]) >= 2 * MOST_HELD_OUT:
+            in_tail -= len(tail[0])
+            folder.append("train", tail.popleft())
+    tokens = np.concatenate(tail)
+    wanted = min(MOST_HELD_OUT, total // 10)
+    cut = len(tokens) - wanted
+    # Go back to the start of the document, if that at most doubles the share.
+    starts = np.flatnonzero(tokens[cut - wanted : cut + 1] == end_of_text)
+    if len(starts):
+        cut += starts[-1] - wanted
+    folder.append("train", tokens[:cut])
+    folder.append("val", tokens[cut:])
+
+
+def tokenize_files(train: list[Path], val: list[Path], out: Path, tokenizer: str) -> dict[str, int]:
+    """Write the shards, and return the number of tokens in each split."""
+    for path in train + val:
+        if path.is_dir() or not path.exists():
+            raise Refusal(f"{path} is a folder; name the files in it." if path.is_dir() else f"{path} does not exist.")
+    if both := {path.resolve() for path in train} & {path.resolve() for path in val}:
+        raise Refusal(f"{min(both)} is given both for training and as --val, so validation would mean nothing.")
+    end_of_text = VOCABULARIES[tokenizer].end_of_text
+    size = sum(path.stat().st_size for path in train + val)
+    with ShardFolder(out, tokenizer) as folder:
+        encode = load_gpt2_encoder() if tokenizer == "gpt2" else encode_bytes
+        with tqdm(total=size, unit="B", unit_scale=True, desc="tokenizing") as progress:
+            if val:
+                for split, paths in (("val", val), ("train", train)):
+                    for chunk in encode_files(paths, encode, end_of_text, progress):
+                        folder.append(split, chunk)
+            else:
+                write_with_held_out_end(encode_files(train, encode, end_of_text, progress), folder, end_of_text)
+        for split, tokens in folder.tokens.items():
+            if not tokens:
+                raise Refusal(f"the files hold too little text: there are no {split} tokens.")
+    return folder.tokens

@@ -1,0 +1,237 @@
+"""Train the GPT of modded-nanogpt's optimization benchmark with one recipe.
+
+    torchrun --standalone --nproc-per-node=8 train_gpt.py --recipe muon
+    python train_gpt.py --preset tiny
+
+The benchmark fixes the model, the data and the batch. A recipe gives the initial weights and the optimizer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from optimizers import Recipe, RecipeError, build_optimizer, load_recipe
+from optimizers.ranks import Ranks
+from speedrun.cluster import launched_ranks, process_group, send_to_device
+from speedrun.dataset import Dataset, open_dataset
+from speedrun.monitor import Monitor
+from speedrun.options import trainer_parser
+from speedrun.plan import Plan, plan_run
+from speedrun.refusal import brief_errors
+from speedrun.runlog import header_lines, run_source
+from speedrun.shards import Tokens, batches_in
+
+# ---- The model ----
+# Activations have the embedding's dtype, bf16 on a GPU. Other weights are float32, and are cast for use.
+
+RMS_EPS = 2.0**-23
+ATTENTION_SCALE = 0.12
+LOGIT_CAP = 15
+
+
+def rms(x: Tensor, gains: Tensor | None = None) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), gains, RMS_EPS)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gains = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms(x, self.gains.type_as(x))
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.type_as(x), self.bias.type_as(x))
+
+
+class Rotary(nn.Module):
+    """Turn the two halves of each head by position × frequency. Half of the frequencies are zero."""
+
+    frequencies: Tensor
+
+    def __init__(self, head_dim: int) -> None:
+        super().__init__()
+        turning = (1 / 1024) ** torch.linspace(0, 1, head_dim // 4)
+        self.register_buffer("frequencies", torch.cat([turning, torch.zeros_like(turning)]), persistent=False)
+
+    def forward(self, heads: Tensor) -> Tensor:
+        positions = torch.arange(heads.size(1), dtype=torch.float32, device=heads.device)
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin = angles.cos(), angles.sin()
+        first, second = heads.float().chunk(2, dim=-1)
+        return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1).type_as(heads)
+
+
+class Attention(nn.Module):
+    same_input = ("q", "k", "v")  # so that Newton-Muon measures their input once
+
+    def __init__(self, width: int, head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.q = Linear(width, width)
+        self.k = Linear(width, width)
+        self.v = Linear(width, width)
+        self.proj = Linear(width, width)
+        self.rotary = Rotary(head_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v))
+        q, k = self.rotary(rms(q)), self.rotary(rms(k))
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, scale=ATTENTION_SCALE
+        )
+        return self.proj(mixed.transpose(1, 2).flatten(-2))
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc = Linear(width, 4 * width)
+        self.proj = Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(self.fc(x).relu().square())
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, head_dim: int) -> None:
+        super().__init__()
+        self.norm1 = RMSNorm(width)
+        self.attn = Attention(width, head_dim)
+        self.norm2 = RMSNorm(width)
+        self.mlp = MLP(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
+        super().__init__()
+        if model_dim % head_dim or head_dim % 4:
+            raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
+        self.embed = nn.Embedding(vocab_size, model_dim)
+        self.norm1 = RMSNorm(model_dim)
+        self.blocks = nn.ModuleList(Block(model_dim, head_dim) for _ in range(num_layers))
+        self.norm2 = RMSNorm(model_dim)
+        self.proj = Linear(model_dim, vocab_size)
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy, summed over the tokens."""
+        x = self.norm1(self.embed(inputs))
+        for block in self.blocks:
+            x = block(x)
+        logits = self.proj(self.norm2(x)).float()
+        logits = LOGIT_CAP * logits * (logits.square() + LOGIT_CAP**2).rsqrt()
+        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
+
+
+def build_model(
+    recipe: str | Recipe, vocab_size: int = 50304, num_layers: int = 12, model_dim: int = 768, head_dim: int = 128
+) -> GPT:
+    """The model with the recipe's initial weights, in float32 on the CPU."""
+    model = GPT(vocab_size, num_layers, model_dim, head_dim)
+    load_recipe(recipe).init(model)
+    return model
+
+
+# ---- The batches ----
+
+MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
+
+
+def read_batch(shard: Tokens, index: int, plan: Plan, device: torch.device) -> MicroBatches:
+    """This rank's inputs and targets in a shard's batch `index`. Each rank takes one run of tokens."""
+    ranks, batch = Ranks.current(), plan.preset.batch_tokens
+    share = batch // ranks.count
+    start = index * batch + ranks.rank * share
+    tokens = torch.from_numpy(np.array(shard[start : start + share + 1], dtype=np.int64))
+    inputs, targets = (send_to_device(part, device).view(-1, plan.preset.seq_len) for part in (tokens[:-1], tokens[1:]))
+    return list(zip(inputs.split(plan.micro_batch), targets.split(plan.micro_batch), strict=True))
+
+
+def training_batches(dataset: Dataset, plan: Plan, device: torch.device) -> Iterator[MicroBatches]:
+    for shard in dataset.train:
+        for index in range(batches_in(len(shard), plan.preset.batch_tokens)):
+            yield read_batch(shard, index, plan, device)
+
+
+# ---- The loop ----
+
+
+def backpropagate(model: nn.Module, batch: MicroBatches) -> Tensor:
+    """Add up the gradients of the micro-batches, and return their summed loss."""
+    losses = []
+    for inputs, targets in batch:
+        loss = model(inputs, targets)
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
+@torch.no_grad()
+def validation_loss(model: nn.Module, dataset: Dataset, plan: Plan, device: torch.device) -> float:
+    tokens = len(dataset.val) - 1
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for index in range(tokens // plan.preset.batch_tokens):
+        for inputs, targets in read_batch(dataset.val, index, plan, device):
+            total += model(inputs, targets)
+    return Ranks.current().sum_(total).item() / tokens
+
+
+def train(plan: Plan, dataset: Dataset, device: torch.device) -> None:
+    ranks, size = Ranks.current(), plan.preset
+    plan = replace(plan, seed=int(ranks.broadcast_(torch.tensor(plan.seed, device=device), source=0)))
+    torch.manual_seed(plan.seed)
+    model = build_model(plan.recipe, dataset.vocab_size, size.num_layers, size.model_dim, size.head_dim).to(device)
+    if plan.bf16:
+        model.embed.bfloat16()
+    backend = "bfloat16" if plan.bf16 else "float32" if device.type == "cuda" else None
+    optimizer = build_optimizer(plan.recipe, model, plan.steps, backend=backend, compiled=plan.compiled)
+
+    source = run_source(Path(__file__), plan.recipe_name)
+    monitor = Monitor(plan, device, source, header_lines(plan, dataset, device, ranks.count))
+    torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
+    if plan.compiled:
+        monitor.say("Compiling; the clock starts afterwards.")
+        model.compile(fullgraph=True, dynamic=False)
+        first_batch = next(training_batches(dataset, plan, device))
+        optimizer.warm_up(lambda: backpropagate(model, first_batch))
+
+    def validate(step: int) -> None:
+        with monitor.clock_stopped(), optimizer.evaluation():
+            monitor.validated(step, validation_loss(model, dataset, plan, device))
+
+    validate(0)
+    for step, batch in zip(range(1, plan.steps + 1), training_batches(dataset, plan, device), strict=False):
+        loss = backpropagate(model, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.stepped(step, loss, optimizer.finite)
+        if plan.validates_at(step):
+            validate(step)
+    monitor.finish()
+
+
+def main() -> None:
+    with brief_errors(RecipeError):
+        plan = plan_run(trainer_parser("train_gpt.py").parse_args())
+        plan.check_ranks(launched_ranks())
+        dataset = open_dataset(plan.data, plan.steps, plan.preset)
+        plan.log_dir.mkdir(parents=True, exist_ok=True)
+        with process_group(plan.device) as device:
+            train(plan, dataset, device)
+
+
+if __name__ == "__main__":
+    main()
