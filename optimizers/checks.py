@@ -2,15 +2,13 @@
 
 from collections.abc import Collection
 
-from optimizers.schedules import Schedule, Setting
-
 
 class RecipeError(ValueError):
     """A recipe is unknown, or does not fit the model or the saved state."""
 
 
-def check_decay_rates(owner: object, *rates: Setting) -> None:
-    if not all(isinstance(rate, Schedule) or 0 <= rate < 1 for rate in rates):
+def check_decay_rates(owner: object, *rates: object) -> None:
+    if any(isinstance(rate, int | float) and not 0 <= rate < 1 for rate in rates):
         raise RecipeError(f"{owner}: a decay rate must be at least 0 and below 1")
 
 

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from optimizers.checks import RecipeError
+
 # A number or a Schedule in a recipe. When a stage runs, a Schedule has become a 0-d tensor.
 Setting: TypeAlias = float | Any
 
@@ -53,7 +55,7 @@ class Ramp(Schedule):
 
     def __post_init__(self) -> None:
         if self.end <= self.start:
-            raise ValueError(f"{self} must end after it starts")
+            raise RecipeError(f"{self} must end after it starts")
 
     def at(self, clock: Clock) -> float:
         share = min(max((clock.now - self.start) / (self.end - self.start), 0), 1)
@@ -69,7 +71,7 @@ class LinearCooldown(Schedule):
 
     def __post_init__(self) -> None:
         if self.fraction <= 0:
-            raise ValueError(f"{self} needs a positive fraction")
+            raise RecipeError(f"{self} needs a positive fraction")
 
     def at(self, clock: Clock) -> float:
         return self.peak * min(1, max(1 - clock.t / clock.steps, 0) / self.fraction)
@@ -97,7 +99,7 @@ class Warmup(Schedule):
 
     def __post_init__(self) -> None:
         if self.steps <= 0:
-            raise ValueError(f"{self} needs a positive number of steps")
+            raise RecipeError(f"{self} needs a positive number of steps")
 
     def at(self, clock: Clock) -> float:
         return value_at(self.setting, clock) * min(1, clock.next / self.steps)

@@ -34,6 +34,6 @@ PRESETS = {
     ),
     "tiny": Preset(
         num_layers=3, model_dim=96, head_dim=32, seq_len=64, batch_sequences=32, micro_batch=16,
-        steps=400, val_tokens=32_768, val_every=50, val_every_late=25,
+        steps=300, val_tokens=32_768, val_every=50, val_every_late=25,
     ),
 }  # fmt: skip

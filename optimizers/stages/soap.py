@@ -72,6 +72,7 @@ class Soap(Stage):
                 continue
             product = statistic @ basis
             order = (basis * product).sum(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
-            basis.copy_(torch.linalg.qr(product.take_along_dim(order, -1)).Q)
-            state["rotated_square"] = state["rotated_square"].take_along_dim(order.movedim(-1, axis), axis)
+            basis.copy_(torch.linalg.qr(product.gather(-1, order.expand_as(product))).Q)
+            square = state["rotated_square"]
+            square.copy_(square.gather(axis, order.movedim(-1, axis).expand_as(square)))
         state["has_bases"].fill_(1)

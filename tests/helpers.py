@@ -1,0 +1,98 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from train_gpt import build_model
+
+ROOT = Path(__file__).parent.parent
+TOY = {"vocab_size": 37, "num_layers": 2, "model_dim": 16, "head_dim": 8}
+
+
+def toy_model(recipe="muon", dtype=torch.float32, **size):
+    """A small GPT with no zero weights, so that every parameter has a gradient from the first step."""
+    torch.manual_seed(0)
+    model = build_model(recipe, **TOY | size)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.to(dtype)
+
+
+def toy_batch(step, rows=12):
+    tokens = torch.randint(TOY["vocab_size"], (rows, 9), generator=torch.Generator().manual_seed(step))
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def seeded_gradients(model, step, scale=1.0):
+    generator = torch.Generator().manual_seed(step)
+    return [scale * torch.randn(p.shape, generator=generator).to(p.dtype) for p in model.parameters()]
+
+
+def synthetic_step(model, optimizer, step, scale=1.0, rank=0, ranks=1):
+    """Real activations, but given gradients, so that errors do not feed back. The ranks' shares differ."""
+    if (step + 1) % 64 == 0:
+        model(*(part.tensor_split(ranks)[rank] for part in toy_batch(step))).backward()
+    for parameter, grad in zip(model.parameters(), seeded_gradients(model, step, scale), strict=True):
+        parameter.grad = grad / ranks + (rank - (ranks - 1) / 2) * grad.flip(0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def weights_of(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def distance(found, wanted):
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+
+
+def with_spectrum(rows, columns, values, seed=0):
+    """A float64 matrix with these singular values, and its singular vectors."""
+    generator = torch.Generator().manual_seed(seed)
+    left, right = (
+        torch.linalg.qr(torch.randn(side, len(values), generator=generator, dtype=torch.float64)).Q
+        for side in (rows, columns)
+    )
+    return left * values @ right.T, left, right
+
+
+def run(*command, cwd=ROOT, **env):
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | env
+    command = [str(part) for part in command]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=420, check=False)
+
+
+def torchrun(ranks, *command, **options):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    return run(*launcher, *command, **options)
+
+
+def on_ranks(ranks, function, folder):
+    """Call a module's `function(folder)` in real processes over gloo, and return each rank's result."""
+    done = torchrun(ranks, ROOT / "tests/rank_main.py", function.__module__, function.__name__, folder)
+    assert done.returncode == 0, done.stderr
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
+
+
+def write_shard(path, tokens, magic=20240520, version=1):
+    header = np.zeros(256, dtype="<i4")
+    header[:3] = magic, version, len(tokens)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype="<u2").tobytes())
+
+
+def read_shard(path):
+    header = np.fromfile(path, dtype="<i4", count=256)
+    tokens = np.fromfile(path, dtype="<u2", offset=1024)
+    assert header.tolist() == [20240520, 1, len(tokens)] + [0] * 253
+    return tokens
+
+
+def logged_losses(log):
+    results = log.read_text().split("\n" + "=" * 100 + "\n")[2]
+    return {int(step): float(loss) for step, loss in re.findall(r"^step:(\d+)/\d+ val_loss:(\S+)", results, re.M)}

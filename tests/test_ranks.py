@@ -1,0 +1,113 @@
+"""The engine on several ranks: real processes over gloo, and PyTorch's fake group for larger counts."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import on_ranks, synthetic_step, toy_model, weights_of
+from test_stage_interface import Lookahead, recipe_of
+from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from optimizers import RECIPE_NAMES, build_optimizer
+from optimizers.ranks import Ranks
+from train_gpt import build_model
+
+SAVED_AT, STEPS = 60, 66  # between them lie a refresh of SOAP and one of Newton-Muon
+
+
+def held_entries(optimizer):
+    return sum(value.numel() for bucket in optimizer.buckets.values() for value in bucket.state.values())
+
+
+def go_on(recipe, saved, steps):
+    ranks = Ranks.current()
+    model = toy_model(recipe, torch.float64)
+    optimizer = build_optimizer(recipe, model, STEPS)
+    if saved:
+        model.load_state_dict(saved["weights"])
+        optimizer.load_state_dict(saved["optimizer"])
+    for step in steps:
+        synthetic_step(model, optimizer, step, rank=ranks.rank, ranks=ranks.count)
+    return {"weights": weights_of(model), "optimizer": optimizer.state_dict(), "held": held_entries(optimizer)}
+
+
+def awkward_steps():
+    """One rank lacks a gradient, then one rank has a NaN; and validation sees other weights than training."""
+    ranks, model = Ranks.current(), toy_model()
+    optimizer = build_optimizer(recipe_of(Lookahead(0.5)), model)
+    last = ranks.rank == ranks.count - 1
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter) if last else None
+    optimizer.step()
+    if last:
+        model.norm1.gains.grad[0] = torch.nan
+    optimizer.step()
+    with optimizer.evaluation():
+        shown = weights_of(model)
+    return {"finite": optimizer.finite, "shown": shown, "trained": weights_of(model)}
+
+
+def rank_job(folder):
+    saved = torch.load(folder / "saved.pt")
+    results = {recipe: go_on(recipe, saved[recipe], range(SAVED_AT, STEPS)) for recipe in RECIPE_NAMES}
+    return results | {"awkward": awkward_steps()}
+
+
+def test_three_ranks_go_on_from_one_rank_as_it_would(tmp_path):
+    """Three divides neither the matrices nor the rows of the embedding, and some rank owns none of a kind."""
+    saved = {recipe: go_on(recipe, None, range(SAVED_AT)) for recipe in RECIPE_NAMES}
+    torch.save(saved, tmp_path / "saved.pt")
+    results, alone = on_ranks(3, rank_job, tmp_path), rank_job(tmp_path)
+    for recipe in RECIPE_NAMES:
+        assert sum(result[recipe]["held"] for result in results) == alone[recipe]["held"]
+        for result in results:
+            assert_close(result[recipe]["weights"], alone[recipe]["weights"])
+            assert_close(result[recipe]["weights"], results[0][recipe]["weights"], rtol=0, atol=0)
+            assert_close(result[recipe]["optimizer"], alone[recipe]["optimizer"])
+    assert not alone["awkward"]["finite"]
+    for result in results:
+        assert_close(result["awkward"], alone["awkward"], rtol=0, atol=0)
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "c10d":
+            tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            self.calls.append((operation.__name__, max(tensor.nbytes for tensor in tensors)))
+        return operation(*args, **kwargs or {})
+
+
+def full_size_step(recipe, rank, ranks):
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        with torch.device("meta"):
+            model = build_model(recipe)
+        model.embed.bfloat16()
+        optimizer = build_optimizer(recipe, model)
+        optimizer.t = 1
+        with FlopCounterMode(display=False) as flops, Collectives() as collectives:
+            optimizer.step()
+        return flops.get_total_flops(), collectives.calls, sum(parameter.nbytes for parameter in model.parameters())
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("recipe", ["muon", "contra-soft"])
+def test_eight_ranks_share_the_work_evenly_and_send_each_byte_once(recipe):
+    work, calls, sizes = zip(*(full_size_step(recipe, rank, 8) for rank in range(8)), strict=True)
+    assert max(work) < 1.02 * sum(work) / 8
+    assert all(sequence == calls[0] for sequence in calls)
+    assert len(calls[0]) == 11
+    sent = Counter()
+    for name, size in calls[0]:
+        sent[next(kind for kind in ("scatter", "gather", "allreduce") if kind in name)] += size
+    assert sizes[0] <= sent["scatter"] == sent["gather"] < 1.01 * sizes[0]
+    assert sent["allreduce"] < 1000
