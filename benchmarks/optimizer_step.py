@@ -32,7 +32,10 @@ def compare(recipe: str, layers: int, width: int, steps: int) -> str:
     torch.manual_seed(0)
     model = build_model(recipe, 50304 * layers // 12, layers, width, head_dim=64)
     twin = copy.deepcopy(model)
-    contestants: list[PlainOptimizer | ShardedOptimizer] = [PlainOptimizer(recipe, twin), build_optimizer(recipe, model)]
+    contestants: list[PlainOptimizer | ShardedOptimizer] = [
+        PlainOptimizer(recipe, twin),
+        build_optimizer(recipe, model),
+    ]
     seconds: list[list[float]] = [[], []]
     for _ in range(steps + 1):
         give_gradients(model, twin)

@@ -25,16 +25,18 @@ def process_group(device_type: str) -> Iterator[torch.device]:
             raise Refusal(f"{ranks} ranks on this machine need {ranks} GPUs, and there are {gpus}.")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    if "RANK" not in os.environ:
-        yield device
-        return
-    if device_type == "cuda":
+    launched = "RANK" in os.environ
+    if launched and device_type == "cuda":
         dist.init_process_group("nccl", device_id=device)
-    else:
+    elif launched:
         dist.init_process_group("gloo")
-    yield device
+    try:
+        yield device
+    except torch.OutOfMemoryError:
+        raise Refusal(f"{device} ran out of memory. Give a smaller --micro-batch; the mathematics stays.") from None
     # Not after a failure: the other ranks may be inside a collective, and this would wait for them.
-    dist.destroy_process_group()
+    if launched:
+        dist.destroy_process_group()
 
 
 def send_to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -66,7 +66,9 @@ def validation_part(shard: Tokens, preset: Preset, name: object) -> Tokens:
     """The benchmark needs all of its validation tokens; another preset takes the whole batches that there are."""
     least = preset.val_tokens if preset == PRESETS[BENCHMARK] else preset.batch_tokens
     if len(shard) <= least:
-        raise Refusal(f"too little validation data: {name} holds {len(shard)} tokens and this preset needs {least + 1}.")
+        raise Refusal(
+            f"too little validation data: {name} holds {len(shard)} tokens and this preset needs {least + 1}."
+        )
     return shard[: min(preset.val_tokens, (len(shard) - 1) // preset.batch_tokens * preset.batch_tokens) + 1]
 
 

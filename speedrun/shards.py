@@ -63,7 +63,9 @@ def map_shard(path: Path) -> Tokens:
         raise Refusal(f"{path} is a shard of version {version}; this release reads version {SHARD_VERSION}.")
     if size != (expected := HEADER_BYTES + 2 * count):
         fault = "truncated" if size < expected else "too long"
-        raise Refusal(f"{path} is {fault}: {count} tokens need {expected} bytes, not {size}. Fetch or tokenize it again.")
+        raise Refusal(
+            f"{path} is {fault}: {count} tokens need {expected} bytes, not {size}. Fetch or tokenize it again."
+        )
     return np.memmap(path, dtype="<u2", mode="r")[HEADER_BYTES // 2 :]
 
 

@@ -1,3 +1,7 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 import torch
 
@@ -16,3 +20,36 @@ def graphs():
     torch.compiler.reset()
     with torch.compiler.set_stance("default", force_backend=backend):
         yield made
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A Hugging Face Hub on the loopback address that serves `hub.files`; `hub.env` points the client at it."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = server.files.get(self.path.replace(f"/{'0' * 40}/", "/main/"))
+            self.send_response(404 if body is None else 200)
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.end_headers()
+            return body or b""
+
+        def do_GET(self):
+            server.downloads.append(self.path.rpartition("/")[2])
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.downloads = {}, []
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "TIKTOKEN_CACHE_DIR": "",
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

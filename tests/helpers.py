@@ -2,11 +2,14 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from speedrun.options import trainer_parser
+from speedrun.plan import plan_run
 from train_gpt import build_model
 
 ROOT = Path(__file__).parent.parent
@@ -21,6 +24,12 @@ def toy_model(recipe="muon", dtype=torch.float32, **size):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return model.to(dtype)
+
+
+def toy_plan(*options):
+    plan = plan_run(trainer_parser("test").parse_args(["--device=cpu", "--seed=0", *map(str, options)]))
+    sizes = {"num_layers": 1, "model_dim": 16, "head_dim": 8, "seq_len": 16, "batch_sequences": 8, "val_tokens": 1024}
+    return replace(plan, preset=replace(plan.preset, **sizes))
 
 
 def toy_batch(step, rows=12):

@@ -82,13 +82,13 @@ def test_state_can_be_assigned(compiled, graphs):
     torch.testing.assert_close(model.weight, start["weight"] - 0.1 * applied)
 
 
-def test_the_example_in_the_docs_trains(tmp_path):
+def test_the_example_in_the_docs_trains_when_compiled(tmp_path, graphs):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/design.md").read_text(), re.DOTALL)[1]
     (tmp_path / "idea.py").write_text(example)
     recipe = load_recipe(str(tmp_path / "idea.py"))
-    model = toy_model(recipe)
+    model = toy_model(recipe, num_layers=1)
     before = model.blocks[0].mlp.fc.weight.detach().clone()
-    synthetic_step(model, build_optimizer(recipe, model), 0, scale=1e-12)
+    synthetic_step(model, build_optimizer(recipe, model, compiled=True), 0, scale=1e-16)
     moved = (model.blocks[0].mlp.fc.weight - before).norm(dim=1) / before.norm(dim=1)
     torch.testing.assert_close(moved, torch.full_like(moved, 0.025 * 0.4))
 
