@@ -196,8 +196,7 @@ def train(plan: Plan, dataset: Dataset, device: torch.device) -> None:
     model = build_model(plan.recipe, dataset.vocab_size, size.num_layers, size.model_dim, size.head_dim).to(device)
     if plan.bf16:
         model.embed.bfloat16()
-    backend = "bfloat16" if plan.bf16 else "float32" if device.type == "cuda" else None
-    optimizer = build_optimizer(plan.recipe, model, plan.steps, backend=backend, compiled=plan.compiled)
+    optimizer = build_optimizer(plan.recipe, model, plan.steps, backend=plan.backend, compiled=plan.compiled)
 
     source = run_source(Path(__file__), plan.recipe_name)
     monitor = Monitor(plan, device, source, header_lines(plan, dataset, device, ranks.count))

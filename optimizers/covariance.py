@@ -53,7 +53,7 @@ def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
     """The layer of this weight or, if its parent lists it in `same_input`, the first one listed there."""
     path, _, kind = parameter.rpartition(".")
     parent, _, child = path.rpartition(".")
-    siblings = getattr(layers[parent], "same_input", ())
+    siblings: tuple[str, ...] = getattr(layers[parent], "same_input", ())
     layer = layers[parent].get_submodule(siblings[0]) if child in siblings else layers[path]
     if kind != "weight" or not isinstance(layer, nn.Linear):
         raise RecipeError(f"{parameter} is not the weight of an nn.Linear, so its inputs cannot be measured")

@@ -19,6 +19,8 @@ from speedrun.refusal import brief_errors, stop
 from speedrun.shards import FINEWEB_FOLDER
 
 MOST_CPU_RANKS = 2
+# By default glibc maps each large tensor afresh, and with GPT-2's logits the page faults outweigh the arithmetic.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def add_ranks_option(parser: Parser) -> Parser:
@@ -55,7 +57,9 @@ def launch_training(arguments: list[str]) -> int:
 
         fetch_fineweb(fineweb_shards_for(plan.steps, plan.preset), FINEWEB_FOLDER)
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
+    for variable, value in (threads | REUSE_MEMORY if plan.device == "cpu" else threads).items():
+        os.environ.setdefault(variable, value)
     trainer = find_spec("train_gpt")
     assert trainer is not None and trainer.origin is not None, "train_gpt.py is installed beside this package"
     command = ["--standalone", f"--nproc-per-node={ranks}", trainer.origin, *passed_on]

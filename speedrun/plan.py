@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from optimizers import Recipe, load_recipe
+from optimizers import Backend, Recipe, load_recipe
 from speedrun.machine import check_compiler, check_gpu_generation, choose_device
 from speedrun.presets import PRESETS, Preset
 from speedrun.refusal import Refusal
@@ -30,6 +30,13 @@ class Plan:
     @property
     def scored_step(self) -> int:
         return self.recipe.scored_step(self.steps)
+
+    @property
+    def backend(self) -> Backend | None:
+        """None leaves the choice to the engine, which on a CPU goes by the size of each matrix."""
+        if self.bf16:
+            return "bfloat16"
+        return "float32" if self.device == "cuda" else None
 
     def validates_at(self, step: int) -> bool:
         every = self.preset.val_every if 10 * step < 9 * self.steps else self.preset.val_every_late

@@ -30,11 +30,12 @@ def stop(message: object, status: int) -> NoReturn:
 
 @contextmanager
 def brief_errors(*expected: type[Exception]) -> Iterator[None]:
+    brief: tuple[type[Exception], ...] = (OSError, *expected)
     try:
         yield
     except Refusal as refusal:
         stop(refusal, refusal.status)
-    except (OSError, *expected) as error:
+    except brief as error:
         stop(error, Refusal.status)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -37,7 +37,8 @@ def hub(tmp_path):
             return body or b""
 
         def do_GET(self):
-            server.downloads.append(self.path.rpartition("/")[2])
+            if "/resolve/" in self.path:
+                server.downloads.append(self.path.rpartition("/")[2])
             self.wfile.write(self.do_HEAD())
 
         def log_message(self, *_):

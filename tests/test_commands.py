@@ -61,6 +61,7 @@ def machine(tmp_path, monkeypatch):
     actions = []
     monkeypatch.setattr(launch, "run_torchrun", lambda command: actions.append(command) or 0)
     monkeypatch.setattr(hub, "fetch_fineweb", lambda shards, _: actions.append(shards))
+    monkeypatch.setattr(launch, "REUSE_MEMORY", {})  # it would outlive the test
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for variable in ("CC", "CUDA_VISIBLE_DEVICES"):
