@@ -5,17 +5,19 @@ such matrices in a form of its own that can be added and scaled, so a stage stat
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from optimizers.checks import check_counts
-from optimizers.matrices import Norm, frobenius, is_tall, row_norms, schatten4, small_gram
+from optimizers.matrices import Norm, frobenius, gram, is_tall, row_norms, schatten4, small_gram, symmetric_product
 from optimizers.stage import Backend
 
 # Measured on a CPU: products win below this many entries in a matrix, and eigenvalues from there up.
 EIGEN_FROM = 128 * 128
+SLAB_COLUMNS = 768
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class ProductSpace:
         return x
 
 
+def double_gram(wide: Tensor) -> Tensor:
+    """XXᵀ in float64, summed over slabs of columns so that no float64 copy of X leaves the cache."""
+    return reduce(Tensor.add_, (gram(slab.double()) for slab in wide.split(SLAB_COLUMNS, dim=-1)))
+
+
 class EigenSpace:
     """Gains g `[count, 1, n]` that stand for U·diag(g)·Uᵀ·M, where MMᵀ = U·diag(λ)·Uᵀ.
 
@@ -80,7 +87,8 @@ class EigenSpace:
     def __init__(self, matrix: Tensor) -> None:
         self.matrix = matrix
         # eigh raises on NaN. Without them it passes, and the product with M hands them on.
-        values, vectors = torch.linalg.eigh(small_gram(matrix.double()).nan_to_num_(0, 0, 0))
+        square = double_gram(matrix.mT if is_tall(matrix) else matrix).nan_to_num_(0, 0, 0)
+        values, vectors = torch.linalg.eigh(square, UPLO="U")  # MKL is a little faster from this triangle
         self.values, self.vectors = values.clamp(min=0)[:, None], vectors.to(matrix.dtype)
         self.start = torch.ones_like(self.values)
 
@@ -96,7 +104,7 @@ class EigenSpace:
         return (square.sum(-1, keepdim=True) if norm == "frobenius" else row_norms(square)).sqrt()
 
     def to_matrix(self, x: Tensor) -> Tensor:
-        factor = (self.vectors * x.to(self.vectors.dtype)) @ self.vectors.mT
+        factor = symmetric_product(self.vectors * x.to(self.vectors.dtype), self.vectors)
         return self.matrix @ factor if is_tall(self.matrix) else factor @ self.matrix
 
 

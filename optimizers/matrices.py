@@ -1,5 +1,6 @@
 """Products and norms of stacked matrices. A norm has the shape `[count, 1, 1]`."""
 
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import torch
@@ -11,18 +12,41 @@ SMALLEST_DIVISOR = 1e-10
 GRAM_BAND = 192
 
 
-def gram(x: Tensor) -> Tensor:
-    """XXᵀ. On a CPU, where arithmetic is the whole cost, only the lower triangle of bands is multiplied."""
-    rows = x.size(-2)
-    if not x.is_cpu or torch.compiler.is_compiling() or rows <= 2 * GRAM_BAND:
-        return x @ x.mT
-    product = x.new_empty(*x.shape[:-1], rows)
-    for top in range(0, rows, GRAM_BAND):
-        bottom = top + GRAM_BAND
-        band = x[..., top:bottom, :] @ x[..., :bottom, :].mT
-        product[..., top:bottom, :bottom] = band
-        product[..., :top, top:bottom] = band[..., :top].mT
+def pays_to_band(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling() and x.size(-2) > 2 * GRAM_BAND
+
+
+def symmetric_blocks(x: Tensor, y: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """The rows, columns and values of blocks that tile a symmetric XYᵀ. Only the lower ones are multiplied."""
+    for top in range(0, x.size(-2), GRAM_BAND):
+        rows, above, up_to = slice(top, top + GRAM_BAND), slice(top), slice(top + GRAM_BAND)
+        band = x[..., rows, :] @ y[..., up_to, :].mT
+        yield rows, up_to, band
+        yield above, rows, band[..., above].mT
+
+
+def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
+    """XYᵀ, where that is known to be symmetric. On a CPU, arithmetic is the whole cost, and half is saved."""
+    if not pays_to_band(x):
+        return x @ y.mT
+    product = x.new_empty(*x.shape[:-1], x.size(-2))
+    for rows, columns, block in symmetric_blocks(x, y):
+        product[..., rows, columns] = block
     return product
+
+
+def gram(x: Tensor) -> Tensor:
+    """XXᵀ"""
+    return symmetric_product(x, x)
+
+
+def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> None:
+    """mean ← lerp(mean, XXᵀ, weight)"""
+    if not pays_to_band(x):
+        mean.lerp_(gram(x), weight)
+        return
+    for rows, columns, block in symmetric_blocks(x, x):
+        mean[..., rows, columns].lerp_(block, weight)
 
 
 def is_tall(x: Tensor) -> bool:

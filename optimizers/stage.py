@@ -14,7 +14,7 @@ Backend: TypeAlias = Literal["bfloat16", "float32", "eigen"]
 class Step:
     """What the stages of one stack share during one step. Tensors are at least float32.
 
-    Stages change `state`, in place or by assignment, and change no other tensor in place.
+    Stages change `state`, in place or by assignment, and change nothing else that they are given.
     """
 
     grad: Tensor  # G, summed over the ranks and touched by no stage

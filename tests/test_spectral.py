@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from optimizers import Contra, ContraToSoft, Iteration, Spectral, Step
-from optimizers.matrices import frobenius, gram, schatten4
+from optimizers.matrices import frobenius, gram, lerp_to_gram_, schatten4
 
 SHAPES = [(48, 48), (96, 24), (24, 96), (1, 30), (30, 1)]
 
@@ -73,6 +73,13 @@ class TestAgainstTheSvd:
         assert distance(apply(soft_stage(contra, soft), matrix, backend), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("shape", [(400, 1600), (1600, 400)])
+def test_the_eigen_back_end_at_a_size_that_takes_bands_and_slabs(shape):
+    values, matrix, left, right = falling(*shape, lowest=-5)
+    wanted = left * soft_curve(values, 0.1, 0.4) @ right.T
+    assert distance(apply(soft_stage(0.1, 0.4), matrix, "eigen"), wanted) < 3e-4
+
+
 @pytest.mark.parametrize("lowest", [-1, -3, -5])
 @pytest.mark.parametrize("shape", [(128, 128), (256, 64), (64, 256)])
 def test_bf16_is_as_close_to_the_polynomial_as_a_plain_bf16_loop(shape, lowest):
@@ -124,5 +131,8 @@ def test_products_and_norms(shape):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     values = torch.linalg.svdvals(x.double())
     assert distance(gram(x), x.double() @ x.double().mT) < 1e-6
+    mean = torch.ones_like(gram(x))
+    lerp_to_gram_(mean, x, 0.25)
+    assert distance(mean, 0.75 + 0.25 * x.double() @ x.double().mT) < 1e-6
     assert distance(frobenius(x).flatten(), values.norm(2, dim=-1)) < 1e-6
     assert distance(schatten4(x).flatten(), values.norm(4, dim=-1)) < 1e-6

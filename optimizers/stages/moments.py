@@ -83,4 +83,4 @@ class NorMuon(Stage):
     def direction(self, update: Tensor, step: Step) -> Tensor:
         square = step.state["neuron_square"].lerp_(self.mean_squares(update), 1 - self.beta)
         even = update * square.clamp(min=1e-10).rsqrt()
-        return even * ratio(measure(update, self.norm), measure(even, self.norm))
+        return even.mul_(ratio(measure(update, self.norm), measure(even, self.norm)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optimizers.checks import check_counts, check_decay_rates
-from optimizers.matrices import gram, identities, ratio, schatten4
+from optimizers.matrices import identities, lerp_to_gram_, ratio, schatten4
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step
 
@@ -49,8 +49,8 @@ class Soap(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         state = step.state
-        state["left_gram"].lerp_(gram(step.grad), 1 - self.beta)
-        state["right_gram"].lerp_(gram(step.grad.mT), 1 - self.beta)
+        lerp_to_gram_(state["left_gram"], step.grad, 1 - self.beta)
+        lerp_to_gram_(state["right_gram"], step.grad.mT, 1 - self.beta)
 
         # The bases start at zero, which leaves V at zero too: the first step needs no graph of its own.
         left, right = state["left_basis"], state["right_basis"]
@@ -58,8 +58,8 @@ class Soap(Stage):
         size = state["rotated_square"].lerp_(rotated.square(), 1 - self.beta).clamp(min=1e-16).sqrt_()
         if self.floor is not None:
             size = size.maximum(self.floor * size.square().mean((-2, -1), keepdim=True).sqrt())
-        even = update.lerp(left @ (rotated / size) @ right.mT, self.blend * state["has_bases"])
-        return even * ratio(schatten4(update), schatten4(even))
+        even = (left @ rotated.div_(size) @ right.mT).lerp_(update, 1 - self.blend * state["has_bases"])
+        return even.mul_(ratio(schatten4(update), schatten4(even)))
 
     def refresh_due(self, t: int) -> bool:
         return t % self.period == 0
@@ -70,9 +70,11 @@ class Soap(Stage):
             if t == 0:
                 basis.copy_(descending_eigenvectors(statistic))
                 continue
-            product = statistic @ basis
-            order = (basis * product).sum(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
-            basis.copy_(torch.linalg.qr(product.gather(-1, order.expand_as(product))).Q)
+            # (L·Q)ᵀ: LAPACK wants columns contiguous, and so they are here.
+            columns = basis.mT @ statistic
+            order = (basis.mT * columns).sum(-1, keepdim=True).argsort(dim=-2, descending=True, stable=True)
+            reflectors = torch.geqrf(columns.gather(-2, order.expand_as(columns)).mT)
+            basis.copy_(torch.linalg.householder_product(*reflectors))
             square = state["rotated_square"]
-            square.copy_(square.gather(axis, order.movedim(-1, axis).expand_as(square)))
+            square.copy_(square.gather(axis, order.movedim(-2, axis).expand_as(square)))
         state["has_bases"].fill_(1)
