@@ -16,15 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optimizers import Recipe, RecipeError, build_optimizer, load_recipe
+from optimizers import Recipe, RecipeError, ShardedOptimizer, load_recipe
 from optimizers.ranks import Ranks
-from speedrun.cluster import launched_ranks, process_group, send_to_device
-from speedrun.dataset import Dataset, open_dataset
+from speedrun.bundling.script import write_script
+from speedrun.cluster import process_group, send_to_device
+from speedrun.machine import gpu_limits_explained
 from speedrun.monitor import Monitor
 from speedrun.options import trainer_parser
-from speedrun.plan import Plan, plan_run
+from speedrun.plan import Plan
+from speedrun.planning import plan_run
+from speedrun.progress import ProgressMonitor
 from speedrun.refusal import brief_errors
-from speedrun.runlog import header_lines, run_source
 from speedrun.shards import Tokens, batches_in
 
 # ---- The model ----
@@ -118,8 +120,6 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
         super().__init__()
-        if model_dim % head_dim or head_dim % 4:
-            raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
         self.embed = nn.Embedding(vocab_size, model_dim)
         self.norm1 = RMSNorm(model_dim)
         self.blocks = nn.ModuleList(Block(model_dim, head_dim) for _ in range(num_layers))
@@ -140,6 +140,8 @@ def build_model(
     recipe: str | Recipe, vocab_size: int = 50304, num_layers: int = 12, model_dim: int = 768, head_dim: int = 128
 ) -> GPT:
     """The model with the recipe's initial weights, in float32 on the CPU."""
+    if model_dim % head_dim or head_dim % 4:
+        raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
     model = GPT(vocab_size, num_layers, model_dim, head_dim)
     load_recipe(recipe).init(model)
     return model
@@ -152,17 +154,17 @@ MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
 
 def read_batch(shard: Tokens, index: int, plan: Plan, device: torch.device) -> MicroBatches:
     """This rank's inputs and targets in a shard's batch `index`. Each rank takes one run of tokens."""
-    ranks, batch = Ranks.current(), plan.preset.batch_tokens
+    ranks, batch = Ranks.current(), plan.batch_tokens
     share = batch // ranks.count
     start = index * batch + ranks.rank * share
     tokens = torch.from_numpy(np.array(shard[start : start + share + 1], dtype=np.int64))
-    inputs, targets = (send_to_device(part, device).view(-1, plan.preset.seq_len) for part in (tokens[:-1], tokens[1:]))
+    inputs, targets = (send_to_device(part, device).view(-1, plan.seq_len) for part in (tokens[:-1], tokens[1:]))
     return list(zip(inputs.split(plan.micro_batch), targets.split(plan.micro_batch), strict=True))
 
 
-def training_batches(dataset: Dataset, plan: Plan, device: torch.device) -> Iterator[MicroBatches]:
-    for shard in dataset.train:
-        for index in range(batches_in(len(shard), plan.preset.batch_tokens)):
+def training_batches(shards: list[Tokens], plan: Plan, device: torch.device) -> Iterator[MicroBatches]:
+    for shard in shards:
+        for index in range(batches_in(len(shard), plan.batch_tokens)):
             yield read_batch(shard, index, plan, device)
 
 
@@ -180,56 +182,52 @@ def backpropagate(model: nn.Module, batch: MicroBatches) -> Tensor:
 
 
 @torch.no_grad()
-def validation_loss(model: nn.Module, dataset: Dataset, plan: Plan, device: torch.device) -> float:
-    tokens = len(dataset.val) - 1
+def validation_loss(model: nn.Module, shard: Tokens, plan: Plan, device: torch.device) -> float:
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for index in range(tokens // plan.preset.batch_tokens):
-        for inputs, targets in read_batch(dataset.val, index, plan, device):
+    for index in range(plan.val_tokens // plan.batch_tokens):
+        for inputs, targets in read_batch(shard, index, plan, device):
             total += model(inputs, targets)
-    return Ranks.current().sum_(total).item() / tokens
+    return Ranks.current().sum_(total).item() / plan.val_tokens
 
 
-def train(plan: Plan, dataset: Dataset, device: torch.device) -> None:
-    ranks, size = Ranks.current(), plan.preset
-    plan = replace(plan, seed=int(ranks.broadcast_(torch.tensor(plan.seed, device=device), source=0)))
+def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
+    plan.check_ranks(Ranks.current().count)
+    val_shard, *train_shards = plan.data.open_shards()
     torch.manual_seed(plan.seed)
-    model = build_model(plan.recipe, dataset.vocab_size, size.num_layers, size.model_dim, size.head_dim).to(device)
+    model = GPT(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    plan.recipe.init(model)
+    model.to(device)
     if plan.bf16:
         model.embed.bfloat16()
-    optimizer = build_optimizer(plan.recipe, model, plan.steps, backend=plan.backend, compiled=plan.compiled)
+    optimizer = ShardedOptimizer(plan.recipe, model, plan.steps, plan.backend, plan.compiled)
 
-    source = run_source(Path(__file__), plan.recipe_name)
-    monitor = Monitor(plan, device, source, header_lines(plan, dataset, device, ranks.count))
+    monitor.start()
     torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
     if plan.compiled:
-        monitor.say("Compiling; the clock starts afterwards.")
         model.compile(fullgraph=True, dynamic=False)
-        first_batch = next(training_batches(dataset, plan, device))
-        optimizer.warm_up(lambda: backpropagate(model, first_batch))
+        optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device))))
 
     def validate(step: int) -> None:
         with monitor.clock_stopped(), optimizer.evaluation():
-            monitor.validated(step, validation_loss(model, dataset, plan, device))
+            monitor.validated(step, validation_loss(model, val_shard, plan, device))
 
     validate(0)
-    for step, batch in zip(range(1, plan.steps + 1), training_batches(dataset, plan, device), strict=False):
-        loss = backpropagate(model, batch)
+    batches = training_batches(train_shards, plan, device)
+    for step in range(1, plan.steps + 1):
+        loss = backpropagate(model, next(batches))
         optimizer.step()
         optimizer.zero_grad()
         monitor.stepped(step, loss, optimizer.finite)
         if plan.validates_at(step):
             validate(step)
-    monitor.finish()
 
 
 def main() -> None:
     with brief_errors(RecipeError):
         plan = plan_run(trainer_parser("train_gpt.py").parse_args())
-        plan.check_ranks(launched_ranks())
-        dataset = open_dataset(plan.data, plan.steps, plan.preset)
-        plan.log_dir.mkdir(parents=True, exist_ok=True)
-        with process_group(plan.device) as device:
-            train(plan, dataset, device)
+        with gpu_limits_explained(plan.device), process_group(plan.device) as device:
+            plan = replace(plan, seed=int(Ranks.current().broadcast_(torch.tensor(plan.seed, device=device), 0)))
+            train(plan, device, ProgressMonitor(plan, device, write_script(plan, Path(__file__))))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Optimizers as chains of small stages, run by one sharded engine."""
 
+from typing import get_args
+
 from torch import nn
 
 from optimizers.backends import NS12, Iteration
-from optimizers.checks import RecipeError
+from optimizers.checks import RecipeError, check_choice, check_counts
+from optimizers.engine.fit import check_fit
 from optimizers.engine.optimizer import ShardedOptimizer
 from optimizers.inits import default_init, normal_init
 from optimizers.recipe import Group, Recipe
@@ -38,4 +41,11 @@ def build_optimizer(
     compiled and in bf16 on a GPU, and eager and in float32 or better on a CPU.
     """
     recipe = load_recipe(recipe)
-    return ShardedOptimizer(recipe, model, recipe.steps if steps is None else steps, backend, compiled)
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would change every name
+    steps = recipe.steps if steps is None else steps
+    check_counts(steps=steps)
+    if backend is not None:
+        check_choice("backend", backend, get_args(Backend))
+    check_fit(recipe, model)
+    compiled = next(model.parameters()).is_cuda if compiled is None else compiled
+    return ShardedOptimizer(recipe, model, steps, backend, compiled)

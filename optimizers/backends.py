@@ -6,13 +6,22 @@ such matrices in a form of its own that can be added and scaled, so a stage stat
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from optimizers.checks import check_counts
-from optimizers.matrices import Norm, frobenius, gram, is_tall, row_norms, schatten4, small_gram, symmetric_product
+from optimizers.matrices import (
+    Norm,
+    frobenius,
+    gram,
+    is_tall,
+    pays_to_band,
+    row_norms,
+    schatten4,
+    small_gram,
+    symmetric_product,
+)
 from optimizers.stage import Backend
 
 # Measured on a CPU: products win below this many entries in a matrix, and eigenvalues from there up.
@@ -36,26 +45,15 @@ class Iteration:
 NS12 = Iteration(2, -1.5, 0.5, count=12)
 
 
-class Space(Protocol):
-    matrix: Tensor  # M
-    start: Tensor  # M in this space's form
-
-    def iterates(self, first: Tensor, iteration: Iteration) -> list[Tensor]:
-        """X₀ … Xₙ, from X₀."""
-
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
-
-    def to_matrix(self, x: Tensor) -> Tensor: ...
-
-
-class ProductSpace:
-    """The matrices themselves. Products are taken in `dtype`; sums of iterates keep the precision of M."""
+class Space:
+    """M's iterates as plain matrices. Products are taken in `dtype`; sums of iterates keep the precision of M."""
 
     def __init__(self, matrix: Tensor, dtype: torch.dtype) -> None:
-        self.matrix = self.start = matrix
+        self.matrix = self.start = matrix  # `start` is M in this space's form
         self.dtype = dtype
 
     def iterates(self, first: Tensor, iteration: Iteration) -> list[Tensor]:
+        """X₀ … Xₙ, from X₀."""
         iterates, x = [first], first.to(self.dtype)
         for _ in range(iteration.count):
             square = small_gram(x)
@@ -77,7 +75,7 @@ def double_gram(wide: Tensor) -> Tensor:
     return reduce(Tensor.add_, (gram(slab.double()) for slab in wide.split(SLAB_COLUMNS, dim=-1)))
 
 
-class EigenSpace:
+class EigenSpace(Space):
     """Gains g `[count, 1, n]` that stand for U·diag(g)·Uᵀ·M, where MMᵀ = U·diag(λ)·Uᵀ.
 
     That matrix has σ² = g²λ, so iterates and norms cost nothing. NS12 tells apart values of λ/λ₁ down
@@ -104,14 +102,15 @@ class EigenSpace:
         return (square.sum(-1, keepdim=True) if norm == "frobenius" else row_norms(square)).sqrt()
 
     def to_matrix(self, x: Tensor) -> Tensor:
-        factor = symmetric_product(self.vectors * x.to(self.vectors.dtype), self.vectors)
+        scaled = self.vectors * x.to(self.vectors.dtype)
+        factor = symmetric_product(scaled, self.vectors) if pays_to_band(scaled) else scaled @ self.vectors.mT
         return self.matrix @ factor if is_tall(self.matrix) else factor @ self.matrix
 
 
 def open_space(matrix: Tensor, backend: Backend) -> Space:
     if backend == "eigen":
         return EigenSpace(matrix)
-    return ProductSpace(matrix, torch.bfloat16 if backend == "bfloat16" else matrix.dtype)
+    return Space(matrix, torch.bfloat16 if backend == "bfloat16" else matrix.dtype)
 
 
 def fastest_backend(stack: Tensor) -> Backend:

@@ -27,8 +27,6 @@ def symmetric_blocks(x: Tensor, y: Tensor) -> Iterator[tuple[slice, slice, Tenso
 
 def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
     """XYᵀ, where that is known to be symmetric. On a CPU, arithmetic is the whole cost, and half is saved."""
-    if not pays_to_band(x):
-        return x @ y.mT
     product = x.new_empty(*x.shape[:-1], x.size(-2))
     for rows, columns, block in symmetric_blocks(x, y):
         product[..., rows, columns] = block
@@ -37,16 +35,16 @@ def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
 
 def gram(x: Tensor) -> Tensor:
     """XXᵀ"""
-    return symmetric_product(x, x)
+    return symmetric_product(x, x) if pays_to_band(x) else x @ x.mT
 
 
 def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> None:
     """mean ← lerp(mean, XXᵀ, weight)"""
-    if not pays_to_band(x):
-        mean.lerp_(gram(x), weight)
-        return
-    for rows, columns, block in symmetric_blocks(x, x):
-        mean[..., rows, columns].lerp_(block, weight)
+    if pays_to_band(x):
+        for rows, columns, block in symmetric_blocks(x, x):
+            mean[..., rows, columns].lerp_(block, weight)
+    else:
+        mean.lerp_(x @ x.mT, weight)
 
 
 def is_tall(x: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """A recipe is settings only: the length of the run, the initial weights, and the stages of each parameter."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from torch import nn
 
@@ -42,15 +43,23 @@ class Recipe:
         """The step that is scored in a run of `steps` steps."""
         return max(1, round((self.scored_at or self.steps) * steps / self.steps))
 
-    def assign(self, names: Iterable[str]) -> dict[str, Group]:
-        """The group of each parameter."""
-        winners = {}
-        for name in names:
-            pattern = next((pattern for pattern in self.groups if fnmatchcase(name, pattern)), None)
-            if pattern is None:
-                raise RecipeError(f"no pattern of the recipe matches the parameter {name}")
-            winners[name] = pattern
-        for pattern in self.groups:
-            if pattern not in winners.values():
-                raise RecipeError(f"the recipe's pattern {pattern!r} is the first match of no parameter")
-        return {name: self.groups[pattern] for name, pattern in winners.items()}
+    def pattern_of(self, parameter: str) -> str:
+        return next((pattern for pattern in self.groups if fnmatchcase(parameter, pattern)), "")
+
+    def overrides(self, method: str) -> bool:
+        stages = (stage for group in self.groups.values() for stage in group.stages)
+        return any(getattr(type(stage), method) is not getattr(Stage, method) for stage in stages)
+
+    # The engine does each of these jobs, and a run's script holds its code, only if some stage asks for it.
+
+    @cached_property
+    def measures(self) -> bool:
+        return self.overrides("measurement")
+
+    @cached_property
+    def refreshes(self) -> bool:
+        return self.overrides("refresh_due")
+
+    @cached_property
+    def evaluates_other_weights(self) -> bool:
+        return self.overrides("evaluated")

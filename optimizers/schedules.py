@@ -5,7 +5,7 @@ every milestone moves in proportion and every curve keeps its shape.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from optimizers.checks import RecipeError
@@ -39,9 +39,18 @@ class Schedule(ABC):
     @abstractmethod
     def at(self, clock: Clock) -> float: ...
 
+    def scaled(self, factor: float) -> "Schedule":
+        """The same curve, `factor` times as high."""
+        raise RecipeError(f"{self} cannot be scaled as a whole: set its fields, or give it a method `scaled`")
+
 
 def value_at(setting: Setting, clock: Clock) -> float:
     return setting.at(clock) if isinstance(setting, Schedule) else setting
+
+
+def times(setting: Setting, factor: float) -> Setting:
+    """setting · factor, without the stray last digit of a product of decimals."""
+    return setting.scaled(factor) if isinstance(setting, Schedule) else float(f"{setting * factor:.15g}")
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,9 @@ class Ramp(Schedule):
         share = min(max((clock.now - self.start) / (self.end - self.start), 0), 1)
         return self.first + share * (self.last - self.first)
 
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, first=times(self.first, factor), last=times(self.last, factor))
+
 
 @dataclass(frozen=True)
 class LinearCooldown(Schedule):
@@ -76,6 +88,9 @@ class LinearCooldown(Schedule):
     def at(self, clock: Clock) -> float:
         return self.peak * min(1, max(1 - clock.t / clock.steps, 0) / self.fraction)
 
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, peak=times(self.peak, factor))
+
 
 @dataclass(frozen=True)
 class PowerCooldown(Schedule):
@@ -88,6 +103,9 @@ class PowerCooldown(Schedule):
 
     def at(self, clock: Clock) -> float:
         return min(self.peak, self.scale * max(self.end - clock.now, 0) ** self.power)
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, peak=times(self.peak, factor), scale=times(self.scale, factor))
 
 
 @dataclass(frozen=True)
@@ -103,3 +121,6 @@ class Warmup(Schedule):
 
     def at(self, clock: Clock) -> float:
         return value_at(self.setting, clock) * min(1, clock.next / self.steps)
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, setting=times(self.setting, factor))

@@ -1,57 +1,172 @@
-"""The `speedrun` command. Each subcommand imports what it needs, so that only training loads torch."""
+"""The `speedrun` command line. Only the commands that need torch load it."""
 
-import shlex
+import importlib
+import math
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
 
-from speedrun.options import Parser, positive_int
+from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
+from speedrun.logs.rules import TARGET
+from speedrun.options import Parser, add_ranks_option, add_run_options, add_trainer_options, positive_int, seed_int
 from speedrun.refusal import brief_errors
-from speedrun.shards import FINEWEB_FOLDER, VOCABULARIES
+
+MOST_SEEDS = 1000
 
 
-def tokenize_command(options: Namespace) -> None:
-    from speedrun.tokenizing import tokenize_files
-
-    tokens = tokenize_files(options.files, options.val, options.out, options.tokenizer)
-    print(f"Wrote {tokens['train']:,} training and {tokens['val']:,} validation tokens.")
-    print(f"Train on them with --data {shlex.quote(str(options.out))}")
+def finite_float(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ArgumentTypeError(f"{text!r} is not a finite number")
+    return number
 
 
-def fetch_command(options: Namespace) -> None:
-    from speedrun.hub import fetch_fineweb
+def seed_count(text: str) -> int:
+    if (count := positive_int(text)) > MOST_SEEDS:
+        raise ArgumentTypeError(f"it is the number of runs, at most {MOST_SEEDS}; --first-seed says where they start")
+    return count
 
-    fetch_fineweb(options.shards, options.out)
-    print(f"{options.out} holds the validation shard and the first {options.shards} training shards.")
+
+def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
+    add = parser.add_argument
+    add(
+        "--seeds",
+        type=seed_count,
+        required=seeds_required,
+        metavar="N",
+        help="the number of runs; it can be raised later",
+    )
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--first-seed", type=seed_int, metavar="N", help="default: 0")
+    add("--retry-crashed", action="store_true", help="run again the seeds that crashed; a record says so")
+    add_ranks_option(parser, "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU")
+    add_run_options(parser)
 
 
-def speedrun_parser() -> Parser:
-    parser = Parser(prog="speedrun", description="Train the optimization benchmark's GPT, and prepare its data.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("train", help="train under torchrun, on all GPUs")
-    data = commands.add_parser("data", help="make or fetch shards").add_subparsers(required=True, metavar="ACTION")
+def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
+    train = command("train", "launch.launch_training", "train under torchrun, on all GPUs")
+    add_trainer_options(train)
+    add_ranks_option(train, "ranks; default: all GPUs, or up to 2 on a CPU")
 
-    tokenize = data.add_parser("tokenize", help="turn text into shards")
-    tokenize.set_defaults(run=tokenize_command)
-    add = tokenize.add_argument
+    add = command(
+        "recipes", "commands.recipes.recipes", "list the recipes, or one recipe's stages and keys"
+    ).add_argument
+    add("name", nargs="?", metavar="NAME|FILE.py")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="show the recipe after this change")
+
+    bundle = command(
+        "bundle", "commands.recipes.bundle", "write a run as one script; by default, of the benchmark on GPUs"
+    )
+    bundle.add_argument("name", nargs="?", metavar="RECIPE", help="the same as --recipe")
+    bundle.add_argument("--out", "-o", type=Path, metavar="FILE", help="default: print it")
+    add_trainer_options(bundle)
+    bundle.set_defaults(seed=0)
+
+    attempt = command("attempt", "commands.attempting.attempt", "freeze a script and run it over planned seeds")
+    attempt.add_argument(
+        "recipe", nargs="?", metavar="RECIPE", help="with none, go on with the script that is in --out"
+    )
+    add_seed_options(attempt, seeds_required=False)
+
+    sweep = command("sweep", "commands.attempting.sweep", "rank variants of a recipe over shared seeds")
+    add = sweep.add_argument
+    add("recipes", nargs="+", metavar="RECIPE", help="the first, unchanged, is the baseline")
+    add("--grid", action="append", default=[], metavar="KEY=A,B,…", help="an axis of the grid; also KEY*=A,B,…")
+    add("--ablate", nargs="*", metavar="STAGE", help="leave out each in turn; default: the hidden matrices' stages")
+    add("--json", action="store_true")
+    add_seed_options(sweep, seeds_required=True)
+
+
+def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
+    command("extract", "commands.judging.extract", "print the script at the head of a log").add_argument(
+        "log", type=Path
+    )
+
+    add = command(
+        "verify", "commands.judging.verify", "test logs against the rule: 0 passes, 1 does not, 2 refused"
+    ).add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
+    add("--step", type=positive_int, metavar="S", help="default: the logs' scored step, or the last that all runs have")
+    add("--field", default="val_loss", metavar="F", help="default: %(default)s")
+    add("--target", type=finite_float, default=TARGET, metavar="L", help="default: %(default)s")
+    add("--track", type=int, choices=(1, 3), help="whose test; default: 1 for logs with times in ms")
+    add("--json", action="store_true")
+
+    add = command("compare", "commands.judging.compare", "test whether one result beats another").add_argument
+    for side in ("new", "old"):
+        add(side, type=Path, metavar=side.upper(), help="a log, or a folder of them")
+        add(f"--{side}-step", type=positive_int, metavar="S", help="default: as for verify")
+        add(f"--{side}-field", metavar="F")
+    add("--field", default="val_loss", metavar="F", help="for each result that has it; default: %(default)s")
+    add("--json", action="store_true")
+
+    add = command("plot", "commands.judging.plot", "draw the loss of some results").add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
+    add(
+        "--out",
+        "-o",
+        type=Path,
+        default=Path("plot.png"),
+        metavar="FILE",
+        help=".png, .svg or .pdf; default: %(default)s",
+    )
+    add("--x", choices=("steps", "time"), default="steps")
+    add("--label", action="append", default=[], metavar="TEXT", help="one for each curve")
+    add("--field", default="val_loss", metavar="F", help="default: %(default)s")
+    add("--target", type=finite_float, default=TARGET, metavar="L", help="default: %(default)s")
+
+    add = command(
+        "submit", "commands.judging.submit", "check an attempt and write its folder under records/"
+    ).add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--name", required=True)
+    add("--description", default="", metavar="TEXT", help="default: the name")
+    add("--author", action="append", default=[], metavar="@HANDLE")
+    add("--number", type=positive_int, metavar="N", help="of the table's row")
+    add("--step", type=positive_int, metavar="S", help="default: the recipe's scored step")
+    add("--not-benchmark", action="store_true", help="save a result that is not on the benchmark, labelled as such")
+    add("--records", type=Path, default=Path("records"), metavar="DIR", help="default: %(default)s")
+
+
+def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
+    add = command("tokenize", "commands.data.tokenize", "turn text into shards").add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help='UTF-8 text, or .jsonl with a "text" field; also .gz, .xz')
     add("--out", required=True, type=Path, metavar="DIR")
     add("--val", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="default: the last tenth")
     add("--tokenizer", choices=VOCABULARIES, default="gpt2", help="default: %(default)s")
 
-    fetch = data.add_parser("fetch", help="download the benchmark's shards")
-    fetch.set_defaults(run=fetch_command)
-    fetch.add_argument("shards", type=positive_int, metavar="N", help="training shards, of 200 MB and 190 steps each")
-    fetch.add_argument("--out", type=Path, default=FINEWEB_FOLDER, metavar="DIR", help="default: %(default)s")
+    add = command("fetch", "commands.data.fetch", "download the benchmark's shards").add_argument
+    add("shards", type=positive_int, metavar="N", help="training shards, of 200 MB and 190 steps each")
+    add("--out", type=Path, default=FINEWEB_FOLDER, metavar="DIR", help="default: %(default)s")
+
+
+def subcommands(parser: ArgumentParser) -> Callable[..., ArgumentParser]:
+    """A function that adds a command, given its name, the path of its function in this package, and its summary."""
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, about: str) -> ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        added.set_defaults(function=function)
+        return added
+
+    return command
+
+
+def speedrun_parser() -> Parser:
+    parser = Parser(prog="speedrun", description="From an idea for an optimizer to a record on the benchmark.")
+    add_training_commands(command := subcommands(parser))
+    add_log_commands(command)
+    add_data_commands(subcommands(command("data", "", "make or fetch shards")))
     return parser
 
 
 def run_speedrun(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with brief_errors():
-        if arguments[:1] == ["train"]:
-            from speedrun.launch import launch_training
-
-            sys.exit(launch_training(arguments[1:]))
         options = speedrun_parser().parse_args(arguments)
-        options.run(options)
+        options.arguments = arguments[1:]
+        module, _, name = options.function.rpartition(".")
+        function = getattr(importlib.import_module(f"speedrun.{module}"), name)
+        # Only the commands that have loaded the optimizers can meet a bad recipe.
+        with brief_errors(*[sys.modules["optimizers"].RecipeError] if "optimizers" in sys.modules else []):
+            sys.exit(function(options) or 0)

@@ -1,40 +1,21 @@
-"""The tokens that a run reads, checked before its first step."""
+"""Find the data of a run, and check it before the first step."""
 
 import math
-import random
 import shlex
-import sysconfig
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
+from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, VOCABULARIES
 from speedrun.presets import BENCHMARK, PRESETS, Preset
 from speedrun.refusal import Refusal
-from speedrun.shards import (
-    FINEWEB_FOLDER,
-    FINEWEB_TRAIN_SHARDS,
-    SHARD_TOKENS,
-    VOCABULARIES,
-    Tokens,
-    batches_in,
-    fineweb_names,
-    list_shards,
-    map_shard,
-    read_vocabulary,
-)
-
-PYTHON_TEXT = ("*.py", "pydoc_data/topics.py", "asyncio/*.py", "email/*.py", "logging/*.py", "unittest/*.py")
-PASSAGE_LINES = 8
+from speedrun.shards import SHARD_TOKENS, Tokens, batches_in, fineweb_names, list_shards, map_shard, read_vocabulary
+from speedrun.sources import FineWeb, PythonText, ShardFiles, Source
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dataset:
-    name: str
-    train: list[Tokens]
-    val: Tokens  # whole batches, and one more token for the last target
+class Dataset(NamedTuple):
+    data: Source
     vocab_size: int
-    is_fineweb: bool
+    val_tokens: int
 
 
 def fineweb_shards_for(steps: int, preset: Preset) -> int:
@@ -62,17 +43,17 @@ def shards_needed(shards: list[Tokens], steps: int, preset: Preset, name: str, w
     )
 
 
-def validation_part(shard: Tokens, preset: Preset, name: object) -> Tokens:
+def validation_tokens(shard: Tokens, preset: Preset, name: object) -> int:
     """The benchmark needs all of its validation tokens; another preset takes the whole batches that there are."""
     least = preset.val_tokens if preset == PRESETS[BENCHMARK] else preset.batch_tokens
     if len(shard) <= least:
         raise Refusal(
             f"too little validation data: {name} holds {len(shard)} tokens and this preset needs {least + 1}."
         )
-    return shard[: min(preset.val_tokens, (len(shard) - 1) // preset.batch_tokens * preset.batch_tokens) + 1]
+    return min(preset.val_tokens, (len(shard) - 1) // preset.batch_tokens * preset.batch_tokens)
 
 
-def open_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
+def find_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     train_paths, val_paths = list_shards(folder, "train"), list_shards(folder, "val")
     for split, paths in (("train", train_paths), ("val", val_paths)):
         if not paths:
@@ -82,7 +63,7 @@ def open_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
             )
     vocab_size = read_vocabulary(folder).padded_size
     shards = {path: map_shard(path) for path in (val_paths[0], *train_paths)}
-    val = validation_part(shards[val_paths[0]], preset, val_paths[0])
+    val_tokens = validation_tokens(shards[val_paths[0]], preset, val_paths[0])
 
     named_fineweb = all(path.name.startswith("fineweb_") for path in shards)
     way_out = f"Fetch the rest with `{how_to_fetch(folder, steps, preset)}`" if named_fineweb else "Tokenize more text"
@@ -97,24 +78,18 @@ def open_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     for path, name in zip(used, fineweb_names(count), strict=True):
         if is_fineweb and path.name != name:
             raise Refusal(f"{folder / name} is missing, so the data would not be the benchmark's.\n{way_out}.")
-    return Dataset(name=str(folder), train=train[:count], val=val, vocab_size=vocab_size, is_fineweb=is_fineweb)
+    tokens = {path.name: len(shards[path]) for path in used}
+    data = FineWeb(folder, count) if is_fineweb else ShardFiles(folder.resolve(), tokens)
+    return Dataset(data, vocab_size, val_tokens)
 
 
-def open_python_text(steps: int, preset: Preset) -> Dataset:
-    """Python's standard library and language reference, as bytes, in shuffled passages."""
-    library, vocabulary, name = Path(sysconfig.get_path("stdlib")), VOCABULARIES["bytes"], "Python's own text"
-    passages = []
-    for path in sorted(path for pattern in PYTHON_TEXT for path in library.glob(pattern)):
-        lines = path.read_bytes().splitlines(keepends=True)
-        passages += [b"".join(lines[top : top + PASSAGE_LINES]) for top in range(0, len(lines), PASSAGE_LINES)]
-    random.Random(0).shuffle(passages)
-    tokens = np.frombuffer(b"".join(b"\0" + passage for passage in passages), dtype=np.uint8).astype(np.uint16)
-    tokens[tokens == 0] = vocabulary.end_of_text
-    val = validation_part(tokens, preset, name)
-    train = [tokens[len(val) :]]
-    shards_needed(train, steps, preset, name, "Give --data")
-    return Dataset(name=name, train=train, val=val, vocab_size=vocabulary.padded_size, is_fineweb=False)
+def find_python_text(steps: int, preset: Preset) -> Dataset:
+    data = PythonText(preset.val_tokens)
+    shards_needed(data.open_shards()[1:], steps, preset, str(data), "Give --data")
+    return Dataset(data, VOCABULARIES["bytes"].padded_size, preset.val_tokens)
 
 
-def open_dataset(folder: Path | None, steps: int, preset: Preset) -> Dataset:
-    return open_python_text(steps, preset) if folder is None else open_shards(folder, steps, preset)
+def assume_fineweb(steps: int, preset: Preset) -> Dataset:
+    """For a script that will run on another machine."""
+    data = FineWeb(FINEWEB_FOLDER, fineweb_shards_for(steps, preset))
+    return Dataset(data, VOCABULARIES["gpt2"].padded_size, preset.val_tokens)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from speedrun.catalogue import FINEWEB_TRAIN_SHARDS
 from speedrun.refusal import Refusal
-from speedrun.shards import FINEWEB_TRAIN_SHARDS, SHARD_TOKENS, fineweb_names, map_shard
+from speedrun.shards import SHARD_TOKENS, fineweb_names, map_shard
 
 FINEWEB_REPOSITORY = "kjj0/fineweb10B-gpt2"
 PARALLEL_DOWNLOADS = 4

@@ -6,12 +6,17 @@ import subprocess
 import sys
 import sysconfig
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from speedrun.refusal import Refusal
 
+MOST_CPU_RANKS = 2
+# By default glibc maps each large tensor afresh, and with GPT-2's logits the page faults outweigh the arithmetic.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 CPU_WAY_OUT = "To train on the CPU anyway, pass --device cpu."
 
 
@@ -53,9 +58,36 @@ def choose_device(wanted: str | None) -> str:
     raise Refusal(f"nvidia-smi lists {listed} GPUs and torch can use {usable}: {why}.\n{CPU_WAY_OUT}")
 
 
+def count_processors(device: str) -> int:
+    return torch.cuda.device_count() if device == "cuda" else torch.get_num_threads()
+
+
+def usual_ranks(device: str) -> int:
+    return count_processors(device) if device == "cuda" else min(count_processors(device), MOST_CPU_RANKS)
+
+
+def rank_environment(device: str, ranks: int) -> dict[str, str]:
+    """Variables for each of the `ranks` ranks on this machine. Those that the user has set win."""
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
+    return {
+        key: os.getenv(key, value) for key, value in (threads | REUSE_MEMORY if device == "cpu" else threads).items()
+    }
+
+
 def check_gpu_generation() -> None:
     if torch.cuda.get_device_capability(0) < (8, 0):
         raise Refusal(f"the {torch.cuda.get_device_name(0)} is too old for bf16; pass --no-bf16 --no-compile")
+
+
+@contextmanager
+def gpu_limits_explained(device: str) -> Iterator[None]:
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if device == "cuda" and ranks > gpus:
+        raise Refusal(f"{ranks} ranks on this machine need {ranks} GPUs, and there are {gpus}.")
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Refusal("a GPU ran out of memory. Give a smaller --micro-batch; the mathematics stays.") from None
 
 
 def check_compiler(device: str) -> None:

@@ -10,14 +10,12 @@ from typing import NoReturn
 FIRST_RANK_HEAD_START_S = 10
 
 
-class Refusal(Exception):
+class Refusal(SystemExit):
     """Something that the user can put right. The message names the cause and the way out."""
-
-    status = 2
 
 
 class Diverged(Refusal):
-    status = 1
+    """A loss or a gradient is not finite."""
 
 
 def stop(message: object, status: int) -> NoReturn:
@@ -30,12 +28,10 @@ def stop(message: object, status: int) -> NoReturn:
 
 @contextmanager
 def brief_errors(*expected: type[Exception]) -> Iterator[None]:
-    brief: tuple[type[Exception], ...] = (OSError, *expected)
+    brief: tuple[type[BaseException], ...] = (Refusal, OSError, *expected)
     try:
         yield
-    except Refusal as refusal:
-        stop(refusal, refusal.status)
     except brief as error:
-        stop(error, Refusal.status)
+        stop(error, 1 if isinstance(error, Diverged) else 2)
     except KeyboardInterrupt:
         sys.exit(130)

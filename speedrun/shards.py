@@ -2,13 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from speedrun.catalogue import VOCABULARIES, Vocabulary
 from speedrun.refusal import Refusal
 
 Tokens: TypeAlias = NDArray[np.uint16]
@@ -19,18 +19,6 @@ SHARD_TOKENS = 100_000_000
 SHARD_NAME = re.compile(r"(?:^|[\W_])(train|val)[\d_-]*\.bin$")
 MANIFEST_NAME, MANIFEST_FORMAT = "manifest.json", 1
 
-FINEWEB_FOLDER = Path("data/fineweb10B")
-FINEWEB_TRAIN_SHARDS = 103
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    end_of_text: int  # the last token; it starts each document
-    padded_size: int  # the model's, rounded up for fast products
-
-
-VOCABULARIES = {"gpt2": Vocabulary(50256, 50304), "bytes": Vocabulary(256, 320)}
-
 
 def shard_name(prefix: str, split: str, index: int) -> str:
     """The name of a split's shard `index`, from 0. As in the benchmark, training shards are numbered from 1."""
@@ -38,7 +26,7 @@ def shard_name(prefix: str, split: str, index: int) -> str:
 
 
 def fineweb_names(train_shards: int) -> list[str]:
-    return [shard_name("fineweb", "val", 0), *(shard_name("fineweb", "train", index) for index in range(train_shards))]
+    return ["fineweb_val_000000.bin", *(f"fineweb_train_{number:06d}.bin" for number in range(1, train_shards + 1))]
 
 
 def shard_header(tokens: int) -> bytes:

@@ -10,11 +10,12 @@ from typing import TypeAlias
 import numpy as np
 from tqdm import tqdm
 
+from speedrun.catalogue import VOCABULARIES
 from speedrun.documents import Passage, read_passages
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal
 from speedrun.shard_writer import ShardFolder
-from speedrun.shards import VOCABULARIES, Tokens
+from speedrun.shards import Tokens
 
 Encoder: TypeAlias = Callable[[str], np.ndarray]
 

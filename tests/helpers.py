@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from speedrun.options import trainer_parser
-from speedrun.plan import plan_run
+from speedrun.planning import plan_run
+from speedrun.sources import PythonText
 from train_gpt import build_model
 
 ROOT = Path(__file__).parent.parent
@@ -29,7 +30,7 @@ def toy_model(recipe="muon", dtype=torch.float32, **size):
 def toy_plan(*options):
     plan = plan_run(trainer_parser("test").parse_args(["--device=cpu", "--seed=0", *map(str, options)]))
     sizes = {"num_layers": 1, "model_dim": 16, "head_dim": 8, "seq_len": 16, "batch_sequences": 8, "val_tokens": 1024}
-    return replace(plan, preset=replace(plan.preset, **sizes))
+    return replace(plan, **sizes, data=PythonText(1024))
 
 
 def toy_batch(step, rows=12):

@@ -7,8 +7,10 @@ import pytest
 import torch
 from helpers import ROOT, logged_losses, run
 
-from speedrun import hub, launch
+from speedrun import hub, launch, planning
 from speedrun.cli import run_speedrun
+from speedrun.dataset import Dataset, assume_fineweb
+from speedrun.sources import PythonText
 
 SPEEDRUN = [sys.executable, "-m", "speedrun"]
 
@@ -46,7 +48,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_step(tmp_path):
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.count("error: the training loss is nan at step 4") == 1
     log = next(tmp_path.glob("logs/*.txt")).read_text()
-    assert DIVERGING_RECIPE in log and log.endswith("Diverged: the training loss is nan at step 4\n")
+    assert "class Explodes(Schedule):" in log and log.endswith("Diverged: the training loss is nan at step 4\n")
 
 
 def test_the_ranks_refuse_with_one_voice(tmp_path):
@@ -61,7 +63,9 @@ def machine(tmp_path, monkeypatch):
     actions = []
     monkeypatch.setattr(launch, "run_torchrun", lambda command: actions.append(command) or 0)
     monkeypatch.setattr(hub, "fetch_fineweb", lambda shards, _: actions.append(shards))
-    monkeypatch.setattr(launch, "REUSE_MEMORY", {})  # it would outlive the test
+    monkeypatch.setattr(planning, "find_fineweb", assume_fineweb)
+    monkeypatch.setattr(planning, "find_python_text", lambda *_: Dataset(PythonText(1), 320, 1))
+    monkeypatch.setattr(launch, "rank_environment", lambda *_: {})  # it would outlive the test
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for variable in ("CC", "CUDA_VISIBLE_DEVICES"):
@@ -134,5 +138,6 @@ def test_refused_before_anything_starts(machine, capsys, description, arguments,
 
 
 def test_only_training_imports_torch():
-    check = "import sys, speedrun.cli, speedrun.tokenizing; sys.exit('torch' in sys.modules)"
+    modules = ", ".join(f"speedrun.{name}" for name in ("cli", "commands.data", "commands.judging", "attempts.record"))
+    check = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert run(sys.executable, "-c", check).returncode == 0

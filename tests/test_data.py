@@ -11,15 +11,13 @@ from helpers import run, toy_plan, write_shard
 
 import train_gpt
 from optimizers.ranks import Ranks
-from speedrun import dataset
-from speedrun.dataset import open_dataset
+from speedrun.dataset import find_python_text, find_shards
 from speedrun.presets import PRESETS
 from speedrun.refusal import Refusal
-from speedrun.runlog import departures
 from speedrun.shards import shard_header, write_manifest
 
 PLAN = toy_plan()
-BATCH = PLAN.preset.batch_tokens
+BATCH = PLAN.batch_tokens
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -30,7 +28,7 @@ def test_batches_follow_the_benchmarks_rule(tmp_path, monkeypatch, ranks):
         write_shard(tmp_path / f"medieval_train_{number:06d}.bin", shard)
     write_shard(tmp_path / "medieval_val_000000.bin", shards[0])
     (tmp_path / "._medieval_train_000000.bin").write_bytes(b"left by macOS")
-    data, share = open_dataset(tmp_path, 6, PLAN.preset), BATCH // ranks
+    data, share = find_shards(tmp_path, 6, PLAN).data.open_shards()[1:], BATCH // ranks
     for rank in range(ranks):
         monkeypatch.setattr(Ranks, "current", lambda rank=rank: Ranks(rank, ranks))
         batches = list(train_gpt.training_batches(data, replace(PLAN, micro_batch=3), torch.device("cpu")))
@@ -41,7 +39,7 @@ def test_batches_follow_the_benchmarks_rule(tmp_path, monkeypatch, ranks):
                 index, position = index + 1, 0
             tokens = shards[index][position + rank * share :][: share + 1].tolist()
             inputs, targets = (torch.cat(parts) for parts in zip(*batch, strict=True))
-            assert inputs.size(1) == PLAN.preset.seq_len
+            assert inputs.size(1) == PLAN.seq_len
             assert (inputs.flatten().tolist(), targets.flatten().tolist()) == (tokens[:-1], tokens[1:])
             position += BATCH
 
@@ -71,10 +69,10 @@ def test_bad_data_is_refused_in_a_line_or_two(tmp_path, spoil, message):
     for name in names:
         write_shard(tmp_path / name, GOOD)
     write_manifest(tmp_path, "bytes", names)
-    assert open_dataset(tmp_path, 6, PLAN.preset).vocab_size == 320
+    assert find_shards(tmp_path, 6, PLAN).vocab_size == 320
     spoil(tmp_path / names[2])
     with pytest.raises(Refusal, match=message) as refusal:
-        open_dataset(tmp_path, 6, PLAN.preset)
+        find_shards(tmp_path, 6, PLAN)
     assert str(refusal.value).count("\n") <= 1
 
 
@@ -83,25 +81,26 @@ def test_only_track3_on_all_of_fineweb_in_bf16_is_the_benchmark(tmp_path):
         (path := tmp_path / f"fineweb_{name}.bin").write_bytes(shard_header(10**8))
         os.truncate(path, 1024 + 2 * 10**8)  # sparse
     track3 = PRESETS["track3"]
-    data = open_dataset(tmp_path, 190, track3)
-    assert (len(data.val), data.vocab_size, track3.batch_tokens) == (10_485_761, 50304, 524288)
-    plan = replace(PLAN, preset_name="track3", preset=track3, bf16=True)
-    assert departures(plan, data) == []
-    assert departures(replace(plan, bf16=False), data) == ["the activations are not bf16"]
-    assert departures(plan, replace(data, is_fineweb=False)) == ["the data is not FineWeb"]
+    found = find_shards(tmp_path, 190, track3)
+    assert (found.val_tokens, found.vocab_size, track3.batch_tokens) == (10_485_760, 50304, 524288)
+    assert [len(shard) for shard in found.data.open_shards()] == [10**8] * 2
+    plan = replace(PLAN, preset="track3", data=found.data, bf16=True)
+    assert plan.departures() == []
+    assert replace(plan, bf16=False).departures() == ["the activations are not bf16"]
+    assert replace(plan, data=PLAN.data).departures() == ["the data is not FineWeb"]
     with pytest.raises(Refusal, match=r"fineweb_train_000002\.bin is missing"):
-        open_dataset(tmp_path, 191, track3)
+        find_shards(tmp_path, 191, track3)
     with pytest.raises(Refusal, match=r"holds 380 steps.*\n.*`\./run\.sh data fetch 18 --out"):
-        open_dataset(tmp_path, 3250, track3)
+        find_shards(tmp_path, 3250, track3)
 
 
 def test_pythons_own_text_is_enough_for_tiny():
     tiny = PRESETS["tiny"]
-    data = dataset.open_python_text(4 * tiny.steps, tiny)
-    assert len(data.val) == tiny.val_tokens + 1
-    assert b"def " in data.val[data.val < 256].astype(np.uint8).tobytes()
+    val = find_python_text(4 * tiny.steps, tiny).data.open_shards()[0]
+    assert len(val) == tiny.val_tokens + 1
+    assert b"def " in val[val < 256].astype(np.uint8).tobytes()
     with pytest.raises(Refusal, match="too little data"):
-        dataset.open_python_text(10**6, tiny)
+        find_python_text(10**6, tiny)
 
 
 def test_fetch_downloads_only_what_is_missing(tmp_path, hub):

@@ -7,20 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, logged_losses, on_ranks, toy_plan
+from helpers import logged_losses, on_ranks, toy_plan
 
 import train_gpt
-from optimizers import RECIPE_NAMES, load_recipe
-from speedrun.dataset import open_python_text
-from speedrun.presets import PRESETS
+from optimizers import RECIPE_NAMES
+from speedrun.monitor import Monitor
+from speedrun.planning import plan_elsewhere
 from speedrun.refusal import Diverged
 
+CPU = torch.device("cpu")
 
-def train(folder, *options, **changes):
+
+def train(folder, *options, script="# source", **changes):
     """The log of one run; None on the ranks that do not write it."""
     logs = Path(tempfile.mkdtemp(dir=folder))
     plan = replace(toy_plan("--log-dir", logs, *options), **changes)
-    train_gpt.train(plan, open_python_text(plan.steps, plan.preset), torch.device("cpu"))
+    train_gpt.train(plan, CPU, Monitor(plan, CPU, script))
     return next(logs.iterdir(), None)
 
 
@@ -77,12 +79,11 @@ def test_a_compiled_run_compiles_nothing_once_the_clock_has_started(tmp_path, al
 
 def test_the_log_is_the_benchmarks(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_a_secret")
-    text = train(tmp_path, "--recipe=newton", "--steps=132").read_text()
+    text = train(tmp_path, "--recipe=newton", "--steps=132", script="import torch\n").read_text()
     source, header, results = text.split("\n" + "=" * 100 + "\n")
-    for path in ("train_gpt.py", "optimizers/recipes/newton.py", "optimizers/stages/newton.py"):
-        assert (ROOT / path).read_text() in source
+    assert source == "import torch"
     assert re.match(r"Running PyTorch \S+ compiled for CUDA \S+ on CPU with world_size 1\n", header)
-    assert "recipe='newton' seed=0" in header and "NOT THE BENCHMARK: the preset is tiny" in header
+    assert "recipe='newton'" in header and " seed=0 " in header and "NOT THE BENCHMARK: the preset is tiny" in header
     pattern = r"step:(\d+)/132 val_loss:\d\.\d{5} train_time:(\d+\.\d{3})s step_avg:\d+\.\d\dms"
     steps, times = zip(*(re.fullmatch(pattern, line).groups() for line in results.splitlines()), strict=True)
     assert steps == ("0", "50", "100", "125", "131", "132")
@@ -91,7 +92,7 @@ def test_the_log_is_the_benchmarks(tmp_path, monkeypatch):
 
 
 def test_track3_validates_on_the_benchmarks_grid_and_at_the_scored_step():
-    plan = replace(toy_plan(), preset=PRESETS["track3"], recipe=load_recipe("contra-soft"), steps=3040)
+    plan = plan_elsewhere(train_gpt.trainer_parser("test").parse_args([]))
     wanted = [*range(0, 2736, 125), *range(2750, 3040, 25), 3030, 3040]
     assert [step for step in range(3041) if plan.validates_at(step)] == wanted
 

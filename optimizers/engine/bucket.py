@@ -1,7 +1,7 @@
 """Run a group's stages on one stack, and keep its state."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from optimizers.backends import fastest_backend
 from optimizers.checks import RecipeError
 from optimizers.engine.layout import Stack
+from optimizers.engine.probes import Measured
 from optimizers.recipe import Group
 from optimizers.schedules import Clock, Schedule, Setting, value_at
-from optimizers.stage import Backend, Measurement, Stage, State, Step
+from optimizers.stage import Backend, Stage, State, Step
 
 
 class BoundGroup:
@@ -46,11 +47,6 @@ def initial_state(stages: Sequence[Stage], weight: Tensor) -> State:
     state: State = {}
     for stage in stages:
         for key, value in stage.init_state(widened(weight)).items():
-            if key in state:
-                raise RecipeError(f"two stages of one group both name their state {key!r}")
-            leading = weight.shape[: 2 if stage.rowwise else 1]
-            if value.shape[: len(leading)] != leading:
-                raise RecipeError(f"{stage}: the shape of the state {key!r} must begin with {list(leading)}")
             dtype = weight.dtype if key in stage.narrow_state else value.dtype
             state[key] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return state
@@ -106,19 +102,21 @@ class Bucket:
         self, stack: Stack, group: BoundGroup, grad: Tensor, weight: Tensor, backend: Backend | None, compiled: bool
     ) -> None:
         self.stack, self.group, self.grad, self.weight = stack, group, grad, weight
-        self.backend = backend or fastest_backend(weight)
+        self.backend = fastest_backend(weight) if backend is None else backend
         self.advance = compiled_advance() if compiled else advance_stack
         self.state = initial_state(group.stages, weight)
 
-    @torch.no_grad()
-    def step(self, t: int, live: Tensor | None, measured: Mapping[Measurement, Mapping[str, Tensor]]) -> None:
-        stages = self.group.stages
-        for stage in stages:
+    def step(self, live: Tensor | None) -> None:
+        self.advance(self.group.stages, self.group.lr, self.backend, self.grad, self.weight, self.state, live)
+
+    def absorb(self, measured: Measured, live: Tensor | None) -> None:
+        for stage in self.group.stages:
             if (wanted := stage.measurement()) is not None and wanted in measured:
                 stacked = torch.stack([measured[wanted][piece.name] for piece in self.stack.pieces])
                 self.change_state(partial(stage.absorb, stacked), live)
-        self.advance(stages, self.group.lr, self.backend, self.grad, self.weight, self.state, live)
-        for stage in stages:
+
+    def refresh(self, t: int, live: Tensor | None) -> None:
+        for stage in self.group.stages:
             if stage.refresh_due(t):
                 self.change_state(partial(stage.refresh, t), live)
 

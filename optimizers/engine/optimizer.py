@@ -3,35 +3,25 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optimizers.checks import RecipeError, check_choice, check_counts
+from optimizers.checks import RecipeError
 from optimizers.engine.bucket import BoundGroup, Bucket
 from optimizers.engine.lane import Lane, copy_pairs
-from optimizers.engine.layout import plan_lanes
-from optimizers.engine.saving import STATE_FORMAT, gather_state, outline_by_name, scatter_state
+from optimizers.engine.layout import Stack, plan_lanes
+from optimizers.engine.probes import Probes
+from optimizers.engine.saving import STATE_FORMAT, gather_state, scatter_state
 from optimizers.engine.workers import run_side_by_side
 from optimizers.ranks import Ranks
-from optimizers.recipe import Group, Recipe
+from optimizers.recipe import Recipe
 from optimizers.schedules import Clock
-from optimizers.stage import Backend, Measurement, Probe, Stage
+from optimizers.stage import Backend
 
 # Run eagerly on a CPU, stacks of this many entries stay in the cache and reuse their memory.
 CPU_STACK_ENTRIES = 2**20
-
-
-def install_probes(model: nn.Module, groups: dict[str, Group]) -> dict[Measurement, Probe]:
-    wanted: dict[Measurement, list[str]] = {}
-    for name, group in groups.items():
-        for stage in group.stages:
-            if (measurement := stage.measurement()) is not None:
-                wanted.setdefault(measurement, []).append(name)
-    layers = dict(model.named_modules())
-    return {measurement: measurement.install(layers, names) for measurement, names in wanted.items()}
 
 
 class ShardedOptimizer:
@@ -42,69 +32,60 @@ class ShardedOptimizer:
     """
 
     @torch.no_grad()
-    def __init__(
-        self, recipe: Recipe, model: nn.Module, steps: int, backend: Backend | None, compiled: bool | None
-    ) -> None:
-        check_counts(steps=steps)
-        if backend is not None:
-            check_choice("backend", backend, get_args(Backend))
-        model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would change every name
-        groups = recipe.assign(name for name, _ in model.named_parameters())
+    def __init__(self, recipe: Recipe, model: nn.Module, steps: int, backend: Backend | None, compiled: bool) -> None:
+        self.recipe, self.steps, self.compiled, self.t = recipe, steps, compiled, 0
+        self.ranks, self.device = Ranks.current(), next(model.parameters()).device
         self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        for name, parameter in self.parameters.items():
-            if parameter.ndim > 2:
-                raise RecipeError(f"{name} has the shape {list(parameter.shape)}; recipes take vectors and matrices")
-        groups = {name: groups[name] for name in self.parameters}
-
-        self.recipe, self.steps, self.t = recipe, steps, 0
-        self.ranks = Ranks.current()
-        self.device = next(model.parameters()).device
-        compiled = self.device.type == "cuda" if compiled is None else compiled
-        self.eager_cpu = self.device.type == "cpu" and not compiled
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
-
+        groups = {name: recipe.groups[recipe.pattern_of(name)] for name in self.parameters}
+        self.groups = {group: BoundGroup(group, self.device) for group in dict.fromkeys(groups.values())}
         most_entries = CPU_STACK_ENTRIES if self.eager_cpu else sys.maxsize
         plan = plan_lanes(self.parameters, groups, self.ranks.count, most_entries)
-        self.stacks = [stack for stacks in plan for stack in stacks]
-        outline_by_name(self.stacks)  # so that every rank refuses a faulty stage, not only the owners
         self.lanes = [Lane(stacks, self.ranks) for stacks in plan]
-        self.groups = {group: BoundGroup(group, self.device) for group in dict.fromkeys(groups.values())}
-        self.buckets = {}
+        self.buckets, self.positions, names = {}, {}, list(self.parameters)
         for lane in self.lanes:
             lane.read_weights()
             for stack in lane.own_stacks:
                 grad, weight = lane.view(stack, lane.grads), lane.view(stack, lane.weights)
                 self.buckets[stack] = Bucket(stack, self.groups[stack.group], grad, weight, backend, compiled)
+                self.positions[stack] = torch.tensor([names.index(p.name) for p in stack.pieces], device=self.device)
+        if self.recipe.measures:
+            self.probes = Probes(model, groups)
+            self.probes.arm(self.t)
 
-        position = {name: index for index, name in enumerate(self.parameters)}
-        self.positions = {
-            stack: torch.tensor([position[piece.name] for piece in stack.pieces], device=self.device)
-            for stack in self.buckets
-        }
-        self.probes = install_probes(model, groups)
-        self.arm_probes()
+    @property
+    def eager_cpu(self) -> bool:
+        return self.device.type == "cpu" and not self.compiled
+
+    def all_stacks(self) -> list[Stack]:
+        return [stack for lane in self.lanes for stack in lane.stacks]
 
     @torch.no_grad()
     def step(self) -> None:
         """Sum the gradients over the ranks and update the weights. It leaves `.grad` as it is."""
-        clock = Clock(self.t, self.steps, self.recipe.steps)
         for group in self.groups.values():
-            group.set_clock(clock)
+            group.set_clock(Clock(self.t, self.steps, self.recipe.steps))
         live = self.read_grads()
-        measured = self.collect_measurements(live)
-
+        if self.recipe.measures:
+            self.measured = self.probes.collect(self.t, live)
         # Later lanes arrive, and earlier ones leave, while this one is worked on.
         for lane in self.lanes:
             lane.start_reduce()
         for lane in self.lanes:
             lane.read_weights()
             lane.wait()
-            self.step_lane(lane, live, measured)
+            if self.eager_cpu and len(lane.weights) > CPU_STACK_ENTRIES:
+                run_side_by_side(lambda stack: self.step_stack(stack, live), lane.own_stacks)
+            else:
+                for stack in lane.own_stacks:
+                    self.step_stack(stack, live)
             lane.start_gather()
         for lane in self.lanes:
             lane.write_weights()
         self.t += 1
-        self.arm_probes()
+        if self.recipe.measures:
+            self.measured = {}
+            self.probes.arm(self.t)
 
     def read_grads(self) -> Tensor:
         """Load the lanes, and agree on which parameters take this step. The answer stays on the device."""
@@ -117,61 +98,48 @@ class ShardedOptimizer:
         self.finite = votes[-1].isfinite()
         return (votes[:-1] > 0) & self.finite
 
-    def collect_measurements(self, live: Tensor) -> dict[Measurement, Mapping[str, Tensor]]:
-        due = [measurement for measurement in self.probes if measurement.due(self.t)]
-        if not due:
-            return {}
-        trained = {name for name, is_live in zip(self.parameters, live.tolist(), strict=True) if is_live}
-        return {measurement: self.probes[measurement].collect(trained) for measurement in due} if trained else {}
-
-    def step_lane(self, lane: Lane, live: Tensor, measured: dict[Measurement, Mapping[str, Tensor]]) -> None:
-        jobs = []
-        for stack in lane.own_stacks:
-            mask = live[self.positions[stack]]
-            # A mask costs little in a compiled graph; on a CPU, looking at it costs less.
-            needless = self.eager_cpu and mask.all()
-            jobs.append(partial(self.buckets[stack].step, self.t, None if needless else mask, measured))
-        if self.eager_cpu and len(jobs) >= 2 * torch.get_num_threads() > 2 and len(lane.weights) > CPU_STACK_ENTRIES:
-            run_side_by_side(jobs)
-        else:
-            for job in jobs:
-                job()
+    def step_stack(self, stack: Stack, live: Tensor) -> None:
+        mask: Tensor | None = live[self.positions[stack]]
+        if self.eager_cpu and live.all():
+            mask = None  # a mask costs little in a compiled graph; on a CPU, looking at it costs less
+        if self.recipe.measures:
+            self.buckets[stack].absorb(self.measured, mask)
+        self.buckets[stack].step(mask)
+        if self.recipe.refreshes:
+            self.buckets[stack].refresh(self.t, mask)
 
     def zero_grad(self) -> None:
         """Forget the backward passes since the last step."""
         for parameter in self.parameters.values():
             parameter.grad = None
-        self.arm_probes()
-
-    def arm_probes(self) -> None:
-        for measurement, probe in self.probes.items():
-            probe.arm(measurement.due(self.t))
+        if self.recipe.measures:
+            self.probes.arm(self.t)
 
     def warm_up(self, backward: Callable[[], object]) -> None:
         """Compile what a run needs, changing no weight or state. `backward` makes the passes of one step."""
-        patterns = {tuple(measurement.due(t) for measurement in self.probes) for t in range(self.t, self.steps)}
-        for pattern in sorted(patterns):
-            for probe, armed in zip(self.probes.values(), pattern, strict=True):
-                probe.arm(armed)
+        if self.recipe.measures:
+            self.probes.rehearse(backward, range(self.t, self.steps))
+        else:
             backward()
-            self.zero_grad()
+        self.zero_grad()
         self.step()  # with no gradients, every graph runs and every result is masked
         self.t -= 1
-        self.arm_probes()
+        if self.recipe.measures:
+            self.probes.arm(self.t)
 
     @contextmanager
     def evaluation(self) -> Iterator[None]:
         """Within this block the model holds the weights that validation should see."""
-        if all(type(stage).evaluated is Stage.evaluated for group in self.groups for stage in group.stages):
+        if self.recipe.evaluates_other_weights:
+            parameters = [parameter.detach() for parameter in self.parameters.values()]
+            trained = [parameter.clone() for parameter in parameters]
+            try:
+                self.show_evaluated()
+                yield
+            finally:
+                copy_pairs(parameters, trained)
+        else:
             yield
-            return
-        parameters = [parameter.detach() for parameter in self.parameters.values()]
-        trained = [parameter.clone() for parameter in parameters]
-        try:
-            self.show_evaluated()
-            yield
-        finally:
-            copy_pairs(parameters, trained)
 
     @torch.no_grad()
     def show_evaluated(self) -> None:
@@ -184,7 +152,7 @@ class ShardedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all state, by parameter name, on the CPU. Any number of ranks can load it."""
-        state = gather_state(self.stacks, self.buckets, self.ranks, self.device)
+        state = gather_state(self.all_stacks(), self.buckets, self.ranks, self.device)
         return {"format": STATE_FORMAT, "t": self.t, "steps": self.steps, "state": state}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -192,6 +160,7 @@ class ShardedOptimizer:
             raise RecipeError(f"the saved state has format {saved.get('format')}; this release reads {STATE_FORMAT}")
         if saved["steps"] != self.steps:
             raise RecipeError(f"the saved state is of a run of {saved['steps']} steps, not {self.steps}")
-        scatter_state(saved["state"], self.stacks, self.buckets.values())
+        scatter_state(saved["state"], self.all_stacks(), self.buckets.values())
         self.t = saved["t"]
-        self.arm_probes()
+        if self.recipe.measures:
+            self.probes.arm(self.t)

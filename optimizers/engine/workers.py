@@ -1,16 +1,22 @@
-"""Spread one rank's buckets over its CPU cores."""
+"""Spread one rank's stacks over its CPU cores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from optimizers.engine.layout import Stack
 
-def run_side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
-    """Give each core jobs of its own: eigh and QR scale far better across matrices than within one."""
+
+def run_side_by_side(work: Callable[[Stack], None], stacks: list[Stack]) -> None:
+    """Give each core stacks of its own, if there are enough: eigh and QR scale far better that way."""
     cores = torch.get_num_threads()
+    if cores == 1 or len(stacks) < 2 * cores:
+        for stack in stacks:
+            work(stack)
+        return
     try:
         with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            list(pool.map(lambda job: job(), jobs))
+            list(pool.map(torch.no_grad()(work), stacks))
     finally:
         torch.set_num_threads(cores)  # the workers also changed the default for new threads

@@ -4,25 +4,57 @@ import difflib
 import importlib
 import sys
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
+from traceback import walk_tb
 from types import ModuleType
 
 from optimizers.checks import RecipeError
 from optimizers.recipe import Recipe
 
-RECIPE_NAMES = ("adamw", "muon", "contra", "contra-soft", "newton")
+
+@dataclass(frozen=True)
+class Published:
+    """A recipe's row in upstream's table of results."""
+
+    record: int
+    steps: int
+    loss: float
+    runs: int
+    idea: str
+    authors: str
+
+
+PUBLISHED = {
+    "adamw": Published(2, 5625, 3.2790, 1, "AdamW everywhere", "@kellerjordan0"),
+    "muon": Published(36, 3250, 3.2787, 10, "Muon, the baseline", "@konstmish"),
+    "contra": Published(11, 3225, 3.2785, 16, "Muon with its top directions damped", "@nilin"),
+    "contra-soft": Published(
+        20, 3030, 3.2790, 30, "Contra-Muon fading into Soft-Muon, with SOAP", "Yash Pande, @nilin"
+    ),
+    "newton": Published(15, 3275, 3.2785, 15, "Muon after the inverse covariance of the inputs", "@zhehangdu"),
+}
+RECIPE_NAMES = tuple(PUBLISHED)
 
 
 def load_recipe_file(path: Path) -> Recipe:
     if not path.is_file():
         raise RecipeError(f"the recipe file {path} does not exist")
     # torch.compile looks up a stage's globals by importing its module, so the file has to become one.
-    module = ModuleType(f"recipe_{zlib.crc32(bytes(path.resolve())):08x}")
+    name, source = f"recipe_{zlib.crc32(bytes(path.resolve())):08x}", path.read_bytes()
+    if getattr(sys.modules.get(name), "__source__", None) == source:
+        return sys.modules[name].RECIPE
+    sys.modules[name] = module = ModuleType(name)
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise RecipeError(f"{path}{where}: {type(error).__name__}: {error}") from error
     if not isinstance(getattr(module, "RECIPE", None), Recipe):
         raise RecipeError(f"{path} must set RECIPE = Recipe(...)")
+    vars(module)["__source__"] = source  # for the run's script, even if the file is edited meanwhile
     return module.RECIPE
 
 

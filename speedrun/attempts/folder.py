@@ -1,0 +1,94 @@
+"""An attempt on disk: the frozen script, the seeds that were planned, and what became of each."""
+
+import json
+import os
+import re
+import shlex
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from speedrun.logs.format import fingerprint
+from speedrun.refusal import Refusal
+
+MANIFEST, ATTEMPT_FORMAT = "attempt.json", 1
+SCRIPT = "train_gpt.py"
+
+Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file is the old one or the new one, whenever the machine stops."""
+    with (draft := path.with_name(f".{path.name}.draft")).open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def slug(text: str) -> str:
+    """A file name that needs no quotes."""
+    return re.sub(r"[^\w.=-]+", "_", text).strip("._-")[:60]
+
+
+@dataclass(kw_only=True, eq=False)
+class Attempt:
+    folder: Path
+    recipe: str
+    fingerprint: str  # of the script
+    steps: int
+    scored_step: int
+    preset: str
+    device: str
+    compiled: bool
+    ranks: int
+    shards: list[str]  # the files that a run reads
+    linked_data: str | None  # where the shards are, if the script looks for them in data/fineweb10B
+    rounds: list[list[int]] = field(default_factory=list)  # the seeds, as they were planned and then added
+    starts: dict[int, int] = field(default_factory=dict)  # how often each seed was started
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+    @staticmethod
+    def open(folder: Path) -> "Attempt":
+        if not (path := folder / MANIFEST).is_file():
+            raise Refusal(f"{folder} has no {MANIFEST}, so no seeds were planned there. `speedrun attempt` makes one.")
+        try:
+            saved = json.loads(path.read_bytes())
+            if (found := saved.pop("format")) != ATTEMPT_FORMAT:
+                raise Refusal(f"{path} has format {found}; this release reads format {ATTEMPT_FORMAT}.")
+            saved["rounds"] = [[int(seed) for seed in seeds] for seeds in saved["rounds"]]
+            for key in ("starts", "outcomes"):
+                saved[key] = {int(seed): value for seed, value in saved[key].items()}
+            return Attempt(folder=folder, **saved | {"ranks": int(saved["ranks"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Refusal(f"{path} is not as `speedrun attempt` wrote it ({error!r}).") from None
+
+    def save(self) -> None:
+        saved = {key: value for key, value in asdict(self).items() if key != "folder"}
+        write_whole(self.folder / MANIFEST, json.dumps({"format": ATTEMPT_FORMAT} | saved, indent=1) + "\n")
+
+    @property
+    def seeds(self) -> list[int]:
+        return [seed for seeds in self.rounds for seed in seeds]
+
+    @property
+    def work_folder(self) -> Path:
+        return self.folder / "work"
+
+    def log(self, seed: int) -> Path:
+        return self.folder / f"seed-{seed}.txt"
+
+    def try_folder(self, seed: int) -> Path:
+        """Where the seed's latest start runs, or ran."""
+        return self.work_folder / f"seed-{seed}-try-{self.starts[seed]}"
+
+    def read_script(self) -> str:
+        script = (self.folder / SCRIPT).read_text("utf-8-sig")
+        if fingerprint(script) != self.fingerprint:
+            raise Refusal(
+                f"{self.folder / SCRIPT} has changed since it was frozen. `speedrun extract` a log to restore it."
+            )
+        return script
+
+    def command(self) -> str:
+        return f"speedrun attempt --out {shlex.quote(str(self.folder))}"

@@ -1,0 +1,136 @@
+"""Run the seeds that attempts still lack, side by side where the machine has room."""
+
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from speedrun.attempts.folder import Attempt
+from speedrun.attempts.tries import Try, scored_loss
+from speedrun.logs import rules
+from speedrun.machine import check_compiler, choose_device, count_processors, rank_environment, usual_ranks
+from speedrun.presets import BENCHMARK, PRESETS
+from speedrun.refusal import Refusal
+
+POLL_S = 0.25
+
+
+def ranks_of_a_run(device: str, preset: str) -> int:
+    """The smaller presets fit one GPU, and separate runs waste no time in talking."""
+    return 1 if device == "cuda" and preset != BENCHMARK else usual_ranks(device)
+
+
+def make_slots(device: str, ranks: int, runs: int) -> list[dict[str, str]]:
+    """The environment of each run that can go on at once."""
+    processors = count_processors(device)
+    if device == "cuda" and ranks > processors:
+        raise Refusal(f"a run has {ranks} ranks and there are {processors} GPUs. Give --nproc-per-node.")
+    count = max(1, min(processors // ranks, runs))
+    shared = rank_environment(device, count * ranks)
+    if device == "cpu":
+        return [shared] * count
+    gpus = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(processors)))).split(",")
+    return [shared | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[at * ranks : (at + 1) * ranks])} for at in range(count)]
+
+
+def check_ready(attempt: Attempt) -> None:
+    """What would crash every seed is refused before the first."""
+    attempt.read_script()
+    PRESETS[attempt.preset].check_ranks(attempt.ranks)
+    if attempt.compiled:
+        check_compiler(attempt.device)
+    for shard in attempt.shards:
+        if not Path(shard).exists():
+            raise Refusal(f"{shard} is missing. Put it back, or repeat the command that began the attempt.")
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    heard: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in numbers}
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def wait_for_leftovers(attempts: list[Attempt]) -> None:
+    """Runs outlive a launcher that was killed outright. What they finish is kept."""
+    for attempt in attempts:
+        for seed in [seed for seed in attempt.starts if seed not in attempt.outcomes]:
+            if (leftover := Try(attempt, seed)).is_running():
+                print(f"Seed {seed} is still running in {leftover.folder}; waiting for it.", file=sys.stderr)
+            while leftover.is_running():
+                time.sleep(POLL_S)
+            leftover.settle()
+
+
+def standing(attempt: Attempt) -> str:
+    losses = [loss for seed in attempt.outcomes if (loss := scored_loss(attempt, seed)) is not None]
+    failed = sum(outcome != "finished" for outcome in attempt.outcomes.values())
+    parts = [f"mean {rules.mean(losses):.5f}"] if losses else []
+    return ", ".join(
+        [*parts, f"{len(attempt.outcomes)} of {len(attempt.seeds)} seeds run", *[f"{failed} failed"] * bool(failed)]
+    )
+
+
+def news(ended: Try) -> str:
+    attempt, seed = ended.attempt, ended.seed
+    if attempt.outcomes[seed] == "finished":
+        return f"{attempt.recipe}, seed {seed}: {scored_loss(attempt, seed):.5f} at step {attempt.scored_step}"
+    return f"{attempt.recipe}, seed {seed}: {attempt.outcomes[seed]}, as {ended.console} tells"
+
+
+def work_through(jobs: deque[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:
+    running: dict[int, Try] = {}
+    total, done = sum(attempt.steps for attempt, _ in jobs), 0
+    shape, every = "{percentage:3.0f}% |{bar}| {remaining} left{postfix}", 1 if sys.stderr.isatty() else 60
+    try:
+        with tqdm(total=total, bar_format=shape, mininterval=every, miniters=1, smoothing=0, leave=False) as bar:
+            while (jobs or running) and not heard:
+                for slot, environment in enumerate(slots):
+                    if jobs and slot not in running:
+                        running[slot] = Try.start(*jobs.popleft(), environment)
+                time.sleep(POLL_S)
+                for slot in [slot for slot, one in running.items() if not one.is_running() and not heard]:
+                    if not (ended := running.pop(slot)).settle():
+                        heard.append(signal.SIGTERM)  # someone stopped torchrun itself
+                        break
+                    done += ended.attempt.steps
+                    left = tqdm.format_interval((total - done) * bar.format_dict["elapsed"] / done)
+                    bar.write(f"{news(ended)}; {standing(ended.attempt)}; about {left} left", file=sys.stderr)
+                    bar.set_postfix_str(standing(ended.attempt), refresh=False)
+                bar.update(done + sum(one.step() for one in running.values()) - bar.n)
+    finally:
+        for one in running.values():
+            one.interrupt()
+        for one in running.values():
+            while one.is_running():
+                time.sleep(POLL_S)
+            one.settle(interrupted=True)
+
+
+def run_attempts(attempts: list[Attempt]) -> None:
+    """Seed by seed over all the attempts, so that whatever has been run at an interruption is paired."""
+    wait_for_leftovers(attempts)
+    jobs = [(attempt, seed) for attempt in attempts for seed in attempt.seeds if seed not in attempt.outcomes]
+    if not jobs:
+        return
+    for attempt in attempts:
+        check_ready(attempt)
+    ranks = attempts[0].ranks
+    slots = make_slots(choose_device(attempts[0].device), ranks, len(jobs))
+    print(f"{len(jobs)} to run, {len(slots)} at a time, with --nproc-per-node={ranks}.", file=sys.stderr)
+    with noting_signals() as heard:
+        work_through(deque(sorted(jobs, key=lambda job: job[1])), slots, heard)
+    if heard:
+        print("Interrupted. The finished runs are kept; repeat the command to go on.", file=sys.stderr)
+        sys.exit(128 + heard[0])

@@ -1,0 +1,1 @@
+"""Write a run as one script, from the project's own source text."""

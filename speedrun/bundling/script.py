@@ -1,0 +1,116 @@
+"""The script of a run: the trainer and the recipe, with the settings written in and nothing that goes unused."""
+
+import sys
+from dataclasses import replace
+from importlib.util import decode_source, find_spec
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from optimizers import Recipe, RecipeError
+from optimizers.engine.fit import check_fit
+from optimizers.keys import list_entries, words
+from optimizers.recipes import PUBLISHED
+from speedrun.bundling.folding import Facts
+from speedrun.bundling.linker import link
+from speedrun.bundling.literals import Writer, bracketed
+from speedrun.bundling.modules import Defined, Library, Module
+from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.logs.format import seed_line
+from speedrun.plan import Plan
+from speedrun.refusal import Refusal
+from speedrun.sources import FineWeb
+
+DOCSTRING = '''"""One run of modded-nanogpt's optimization benchmark (Keller Jordan and contributors; MIT licence).
+The settings are at the end. Launch: torchrun --standalone --nproc_per_node={ranks} THIS_FILE
+"""
+'''
+
+ENDING = """
+from pathlib import Path
+from speedrun.cluster import process_group
+from speedrun.monitor import Monitor
+from train_gpt import train
+{imports}
+# ---- The settings ----
+{credit}{recipe}
+PLAN = {plan}
+
+if __name__ == "__main__":
+    with process_group(PLAN.device) as device:
+        train(PLAN, device, Monitor(PLAN, device, Path(__file__).read_text("utf-8")))
+"""
+
+
+def trainer_path() -> Path:
+    trainer = find_spec("train_gpt")
+    assert trainer is not None and trainer.origin is not None, "train_gpt.py is installed beside this package"
+    return Path(trainer.origin)
+
+
+def facts_of(plan: Plan) -> Facts:
+    on_gpu = plan.device == "cuda"
+    facts = {f"recipe.{job}": getattr(plan.recipe, job) for job in ("measures", "refreshes", "evaluates_other_weights")}
+    facts |= {"device.type == 'cuda'": on_gpu, "device_type == 'cuda'": on_gpu}
+    cpu_only = ("eager_cpu", "pays_to_band(x)", "backend is None", "backend == 'eigen'")
+    return facts | dict.fromkeys(cpu_only if on_gpu else (), False)
+
+
+def portable(plan: Plan) -> Plan:
+    """On the benchmark the shards are where upstream keeps them; otherwise they are found from any folder."""
+    if isinstance(plan.data, FineWeb) and plan.data.folder != FINEWEB_FOLDER:
+        folder = plan.data.folder.resolve() if plan.departures() else FINEWEB_FOLDER
+        return replace(plan, data=replace(plan.data, folder=folder))
+    return plan
+
+
+def write_ending(plan: Plan) -> Module:
+    writer = Writer()
+    recipe = writer.write_recipe(plan.recipe)
+    arguments = ["recipe=RECIPE", *writer.arguments(portable(plan), left_out=("recipe", "seed", "log_dir"))]
+    opening, _, rest = bracketed(f"{writer.write(Plan)}(", arguments, ")").partition("\n")
+    published = PUBLISHED.get(plan.recipe_name.split()[0])
+    credit = f"# {published.idea}: record {published.record}, by {published.authors}.\n" if published else ""
+    plan_text = "\n".join([opening, seed_line(plan.seed), rest])
+    return Module(
+        "speedrun.settings", ENDING.format(imports=writer.imports(), credit=credit, recipe=recipe, plan=plan_text)
+    )
+
+
+def plain_settings(recipe: Recipe) -> list[tuple[list[str], str]]:
+    entries = list_entries(recipe)
+    return [
+        (words(entry.key), str(entry.value) if isinstance(entry.value, int | float | str) else "") for entry in entries
+    ]
+
+
+def check_script(script: str, plan: Plan, plan_name: str, model_name: str) -> None:
+    """Run its definitions: they must give the same settings, and a model that the recipe fits."""
+    sys.modules["script_on_trial"] = module = ModuleType("script_on_trial")
+    try:
+        exec(compile(script, "the run's script", "exec", dont_inherit=True), vars(module))
+        same = plain_settings(getattr(module, plan_name).recipe) == plain_settings(plan.recipe)
+    except Exception as error:
+        raise Refusal(f"the recipe does not run as one script ({error!r}). Define each name before its use.") from error
+    finally:
+        del sys.modules["script_on_trial"]
+    if not same:
+        raise RecipeError(
+            "the recipe's settings come out differently each time that it is run, so no log can repeat it"
+        )
+    with torch.device("meta"):
+        model = getattr(module, model_name)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    check_fit(plan.recipe, model)
+
+
+def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
+    """The same text for the same plan and source, wherever it is made. A recipe that cannot run is refused."""
+    library = Library()
+    trainer = Module("train_gpt", decode_source((trainer_file or trainer_path()).read_bytes()))
+    library.modules["train_gpt"] = trainer
+    ending = write_ending(plan)
+    text, names = link(library, [trainer, ending], facts_of(plan))
+    script = DOCSTRING.format(ranks="$(nvidia-smi -L | wc -l)" if plan.device == "cuda" else 2) + text
+    check_script(script, plan, names[Defined(ending, "PLAN")], names[Defined(trainer, "GPT")])
+    return script

@@ -1,0 +1,99 @@
+"""`attempt` and `sweep`."""
+
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+from optimizers import load_recipe
+from optimizers.changes import apply_changes
+from optimizers.keys import list_entries
+from speedrun.attempts.folder import Attempt
+from speedrun.attempts.freezing import describe, freeze, locked, plan_seeds
+from speedrun.attempts.runner import ranks_of_a_run, run_attempts, standing
+from speedrun.attempts.sweep import ablations, grid_points, rank_variants, ranking_text, variant_folder
+from speedrun.attempts.tries import reopen_crashed
+from speedrun.logs.reports import as_json
+from speedrun.machine import choose_device
+from speedrun.options import Parser, add_run_options
+from speedrun.plan import Plan
+from speedrun.planning import plan_run, usual_preset
+from speedrun.refusal import Refusal
+
+
+def plan_variant(options: Namespace, recipe: str, changes: tuple[str, ...] = ()) -> tuple[Plan, int]:
+    device = choose_device(options.device)
+    ranks = options.nproc_per_node or ranks_of_a_run(device, options.preset or usual_preset(device))
+    own = {"recipe": recipe, "set": [*options.set, *changes], "seed": 0, "log_dir": Path("logs")}
+    return plan_run(Namespace(**vars(options) | own), ranks, fetch=True), ranks
+
+
+def reopen(options: Namespace) -> Attempt:
+    add_run_options(parser := Parser())
+    if given := [key for key, default in vars(parser.parse_args([])).items() if getattr(options, key) != default]:
+        raise Refusal(f"--{given[0].replace('_', '-')} needs a RECIPE: with none, the frozen script goes on as it is.")
+    this = Attempt.open(options.out)
+    this.ranks = options.nproc_per_node or this.ranks
+    plan_seeds(this, options.seeds, options.first_seed)
+    return this
+
+
+def run_to_the_end(attempts: list[Attempt], retry_crashed: bool) -> int:
+    for one in attempts if retry_crashed else ():
+        reopen_crashed(one)
+    run_attempts(attempts)
+    return int(any(outcome != "finished" for one in attempts for outcome in one.outcomes.values()))
+
+
+def attempt(options: Namespace) -> int:
+    if options.recipe is None:
+        Attempt.open(options.out)
+    else:
+        plan, ranks = plan_variant(options, options.recipe)
+        described = describe(plan, options.out, ranks)
+    with locked(options.out):
+        this = reopen(options) if options.recipe is None else freeze(*described, options.seeds, options.first_seed)
+        this.save()
+        print(
+            f"{options.out}: {this.recipe} on {this.preset}, seeds {this.seeds[0]} to {this.seeds[-1]}.",
+            file=sys.stderr,
+        )
+        status = run_to_the_end([this], options.retry_crashed)
+    for seed, outcome in this.outcomes.items():
+        if outcome != "finished":
+            print(
+                f"Seed {seed} {outcome}: see {this.try_folder(seed)}."
+                + " --retry-crashed runs it again." * (outcome == "crashed")
+            )
+    print(f"{this.recipe} at step {this.scored_step}: {standing(this)}.")
+    print(f"Next: speedrun verify {shlex.quote(str(options.out))}")
+    return status
+
+
+def sweep(options: Namespace) -> int:
+    points = grid_points(options.grid)
+    variants: dict[tuple[str, str], tuple[str, tuple[str, ...]]] = {}
+    for position, recipe in enumerate(options.recipes):
+        base = apply_changes(load_recipe(recipe), options.set)
+        left_out = [] if options.ablate is None else ablations(base, options.ablate)
+        for changes in [()] * (position == 0 or not options.grid) + points + left_out:
+            # A point of the grid that is the recipe itself needs no runs of its own.
+            settings = repr([(entry.key, entry.value) for entry in list_entries(apply_changes(base, changes))])
+            variants.setdefault((recipe, settings), (recipe, changes))
+    if len(variants) < 2:
+        raise Refusal("there is nothing to compare. Give --grid, --ablate or a second recipe.")
+    described = []
+    for recipe, changes in variants.values():
+        plan, ranks = plan_variant(options, recipe, changes)
+        described.append(describe(plan, options.out / variant_folder(plan.recipe_name), ranks))
+    if len({one.folder for one, _ in described}) < len(described):
+        raise Refusal("two of the recipe files have one name. Rename one of them.")
+    with ExitStack() as locks:
+        for one, _ in described:
+            locks.enter_context(locked(one.folder))
+        attempts = [freeze(one, script, options.seeds, options.first_seed) for one, script in described]
+        run_to_the_end(attempts, options.retry_crashed)
+    rows = rank_variants(attempts)
+    print(as_json(rows) if options.json else ranking_text(rows))
+    return int(any(outcome == "crashed" for one in attempts for outcome in one.outcomes.values()))

@@ -1,0 +1,19 @@
+"""`data tokenize` and `data fetch`."""
+
+import shlex
+from argparse import Namespace
+
+from speedrun.tokenizing import tokenize_files
+
+
+def tokenize(options: Namespace) -> None:
+    tokens = tokenize_files(options.files, options.val, options.out, options.tokenizer)
+    print(f"Wrote {tokens['train']:,} training and {tokens['val']:,} validation tokens.")
+    print(f"Train on them with --data {shlex.quote(str(options.out))}")
+
+
+def fetch(options: Namespace) -> None:
+    from speedrun.hub import fetch_fineweb
+
+    fetch_fineweb(options.shards, options.out)
+    print(f"{options.out} holds the validation shard and the first {options.shards} training shards.")

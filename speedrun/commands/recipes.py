@@ -1,0 +1,65 @@
+"""The commands that show a recipe: as its settings, or as a script."""
+
+import sys
+from argparse import Namespace
+from dataclasses import is_dataclass
+
+from optimizers import Recipe, Schedule, Stage, load_recipe
+from optimizers.changes import apply_changes
+from optimizers.keys import group_names, list_entries
+from optimizers.recipes import PUBLISHED
+from speedrun.bundling.script import write_script
+from speedrun.planning import plan_elsewhere
+from speedrun.refusal import Refusal
+
+
+def published_table() -> str:
+    lines = [f"{'recipe':<13}{'record':>6}{'steps':>7}  {'mean loss (n)':<15}idea"]
+    for name, row in PUBLISHED.items():
+        evidence = f"{row.loss:.4f} ({row.runs})"
+        lines.append(f"{name:<13}{row.record:>6}{row.steps:>7}  {evidence:<15}{row.idea} ({row.authors})")
+    return "\n".join(
+        [*lines, "", "The results are upstream's. `speedrun recipes NAME` lists a recipe's stages and keys."]
+    )
+
+
+def shown(value: object) -> str:
+    if isinstance(value, Stage):
+        return f"# {(type(value).__doc__ or '').strip().partition(chr(10))[0]}"
+    if isinstance(value, Schedule) or is_dataclass(value):
+        return f"= {type(value).__name__}(…)"
+    return f"= {getattr(value, '__name__', None) or repr(value)}"
+
+
+def settings_text(recipe: Recipe) -> str:
+    entries, patterns = list_entries(recipe), {name: pattern for pattern, name in group_names(recipe).items()}
+    width, lines = max(len(entry.key) for entry in entries), []
+    for entry in entries:
+        if entry.name == "lr":
+            stages = " → ".join(type(stage).__name__ for stage in recipe.groups[patterns[entry.group]].stages)
+            lines += ["", f"{patterns[entry.group]}: {stages}"]
+        lines.append(f"  {entry.key:<{width}} {shown(entry.value)}")
+    lines += [
+        "",
+        "Change them with --set KEY=VALUE, KEY*=FACTOR or STAGE=off. A key may leave out words before its last.",
+    ]
+    return "\n".join(lines)
+
+
+def recipes(options: Namespace) -> None:
+    if options.name is None and options.set:
+        raise Refusal("--set needs the NAME of a recipe.")
+    print(settings_text(apply_changes(load_recipe(options.name), options.set)) if options.name else published_table())
+
+
+def bundle(options: Namespace) -> None:
+    options.recipe = options.name or options.recipe
+    script = write_script(plan_elsewhere(options))
+    if options.out is None:
+        sys.stdout.buffer.write(script.encode())
+        return
+    if options.out.exists() and not options.out.read_bytes().startswith(script.partition("\n")[0].encode()):
+        raise Refusal(f"{options.out} exists and is not a script of `speedrun bundle`. Give another --out.")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text(script, "utf-8")
+    print(f"Wrote {options.out} ({len(script.splitlines())} lines).")

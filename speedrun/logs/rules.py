@@ -1,0 +1,85 @@
+"""The benchmark's tests of significance."""
+
+import math
+from collections.abc import Sequence
+
+TARGET = 3.28
+LEAST_MARGIN = 0.004  # Track 3: a one-sided z-test with σ = 0.0013
+LOSS_PER_STEP = 0.0045 / 100
+MOST_P = 0.01  # Track 1: a one-sided t-test
+
+
+def mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def spread(values: Sequence[float]) -> float | None:
+    """The sample standard deviation."""
+    centre = mean(values)
+    if len(values) < 2 or not math.isfinite(centre):
+        return None
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) - 1)
+
+
+def margin(losses: Sequence[float], target: float) -> float:
+    """(target − mean)·√n, rounded so that a result exactly on the line passes."""
+    return round((target - mean(losses)) * math.sqrt(len(losses)), 12)
+
+
+def t_tail(t: float, freedom: int) -> float:
+    """P(T > t) under Student's distribution, by the finite series in Abramowitz and Stegun, 26.7.3 and 26.7.4."""
+    angle, odd = math.atan(t / math.sqrt(freedom)), freedom % 2
+    term, total = math.cos(angle) if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    within = (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
+    return max((1 - within) / 2, 0.0)
+
+
+def t_quantile(tail: float, freedom: int) -> float:
+    low, high = 0.0, 1e3
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if t_tail(middle, freedom) > tail else (low, middle)
+    return low
+
+
+def p_value(losses: Sequence[float], target: float) -> float | None:
+    """None where the losses have no spread to test against."""
+    deviation = spread(losses)
+    return t_tail(margin(losses, target) / deviation, len(losses) - 1) if deviation else None
+
+
+def passes(losses: Sequence[float], target: float, track: int) -> bool:
+    if track == 1:
+        return (p := p_value(losses, target)) is not None and p < MOST_P
+    return margin(losses, target) >= LEAST_MARGIN
+
+
+def more_runs(losses: Sequence[float], target: float, track: int) -> int | None:
+    """How many more it takes to pass if the mean and the spread hold; None if no number would do."""
+    gap, deviation = target - mean(losses), spread(losses)
+    if gap <= 1e-12 or (track == 1 and not deviation):
+        return None
+    if track == 3 or not deviation:
+        return max(1, math.ceil(round((LEAST_MARGIN / gap) ** 2, 6)) - len(losses))
+    needed = max(len(losses) + 1, int((2.326 * deviation / gap) ** 2))  # the z-test's count is a lower bound
+    while needed < 1000 and t_tail(gap * math.sqrt(needed) / deviation, needed - 1) >= MOST_P:
+        needed += 1
+    return needed - len(losses)
+
+
+def lead(new: Sequence[float], new_step: int, old: Sequence[float], old_step: int) -> float:
+    """(Δloss + 0.0045·Δsteps/100) / sqrt(1/n₁ + 1/n₂), with each Δ the old figure less the new."""
+    gain = mean(old) - mean(new) + LOSS_PER_STEP * (old_step - new_step)
+    return round(gain / math.sqrt(1 / len(new) + 1 / len(old)), 12)
+
+
+def paired_difference(new: Sequence[float], old: Sequence[float]) -> tuple[float, float | None]:
+    """The mean of new − old over shared seeds, and half the width of its 95% interval."""
+    differences = [one - other for one, other in zip(new, old, strict=True)]
+    if not all(map(math.isfinite, differences)):
+        return math.nan, None
+    deviation, count = spread(differences), len(differences)
+    return mean(differences), None if deviation is None else t_quantile(0.025, count - 1) * deviation / math.sqrt(count)

@@ -1,0 +1,77 @@
+"""Turn the trainer's options into the plan of a run, refusing what cannot work."""
+
+import secrets
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from optimizers import load_recipe
+from optimizers.changes import apply_changes
+from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.dataset import Dataset, assume_fineweb, find_python_text, find_shards, fineweb_shards_for
+from speedrun.machine import check_compiler, check_gpu_generation, choose_device
+from speedrun.plan import Plan
+from speedrun.presets import BENCHMARK, PRESETS, Preset
+from speedrun.refusal import Refusal
+
+
+def find_fineweb(steps: int, preset: Preset) -> Dataset:
+    return find_shards(FINEWEB_FOLDER, steps, preset)
+
+
+def fetch_and_find_fineweb(steps: int, preset: Preset) -> Dataset:
+    from speedrun.hub import fetch_fineweb
+
+    fetch_fineweb(fineweb_shards_for(steps, preset), FINEWEB_FOLDER)
+    return find_fineweb(steps, preset)
+
+
+def usual_preset(device: str) -> str:
+    return BENCHMARK if device == "cuda" else "tiny"
+
+
+def make_plan(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Plan:
+    written = load_recipe(options.recipe)
+    recipe = apply_changes(written, options.set)
+    preset_name = options.preset or usual_preset(device)
+    preset = PRESETS[preset_name]
+    if recipe.steps != written.steps and preset.steps and not options.steps:
+        raise Refusal(f"--set steps does not change the length of a run of {preset_name}. Give --steps.")
+    steps = options.steps or preset.steps or recipe.steps
+    if options.data is not None:
+        dataset = find_shards(options.data, steps, preset)
+    else:
+        dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
+    chosen: dict[str, Any] = {"steps": steps, "micro_batch": options.micro_batch or preset.micro_batch}
+    return Plan(
+        **asdict(preset) | dataset._asdict() | chosen,
+        recipe=recipe,
+        recipe_name=" ".join([Path(options.recipe).name, *options.set]),
+        preset=preset_name,
+        # Runs count as evidence only if they are independent, so the default is not a fixed seed.
+        seed=secrets.randbelow(2**32) if options.seed is None else options.seed,
+        device=device,
+        bf16=device == "cuda" if options.bf16 is None else options.bf16,
+        compiled=device == "cuda" if options.compile is None else options.compile,
+        log_dir=options.log_dir,
+    )
+
+
+def plan_run(options: Namespace, ranks: int | None = None, fetch: bool = False) -> Plan:
+    """A run on this machine. With `fetch`, GPUs get the FineWeb shards that they lack, once all else is in order."""
+    device = choose_device(options.device)
+    on_gpu = device == "cuda"
+    if on_gpu and options.bf16 is not False:
+        check_gpu_generation()
+    if options.compile or (on_gpu and options.compile is None):
+        check_compiler(device)
+    PRESETS[options.preset or usual_preset(device)].check_ranks(ranks or 1)
+    return make_plan(options, device, fetch_and_find_fineweb if fetch and on_gpu else find_fineweb)
+
+
+def plan_elsewhere(options: Namespace) -> Plan:
+    """A run on a machine that is not at hand: the benchmark on GPUs, unless the options say otherwise."""
+    device = options.device or (choose_device(None) if options.preset == "tiny" else "cuda")
+    return make_plan(options, device, assume_fineweb)
