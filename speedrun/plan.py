@@ -21,6 +21,7 @@ class Plan(Preset):
     bf16: bool
     compiled: bool
     log_dir: Path = Path("logs")
+    recipe_file: Path | None = None
 
     @property
     def scored_step(self) -> int:

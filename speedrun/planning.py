@@ -49,6 +49,7 @@ def make_plan(options: Namespace, device: str, default_data: Callable[[int, Pres
         **asdict(preset) | dataset._asdict() | chosen,
         recipe=recipe,
         recipe_name=" ".join([Path(options.recipe).name, *options.set]),
+        recipe_file=Path(options.recipe) if options.recipe.endswith(".py") else None,
         preset=preset_name,
         # Runs count as evidence only if they are independent, so the default is not a fixed seed.
         seed=secrets.randbelow(2**32) if options.seed is None else options.seed,

@@ -11,7 +11,7 @@ def log_header(plan: Plan, device: torch.device) -> str:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     software = f"PyTorch {torch.__version__} compiled for CUDA {torch.version.cuda}"
     given = {"recipe": plan.recipe_name, "data": str(plan.data), "scored_step": plan.scored_step}
-    given |= {key: value for key, value in vars(plan).items() if key not in (*given, "recipe_name", "log_dir")}
+    given |= {key: value for key, value in vars(plan).items() if not key.startswith(("recipe", "data", "log_dir"))}
     settings = " ".join(f"{key}={value!r}" for key, value in given.items())
     warning = f"\n{NOT_THE_BENCHMARK}: {'; '.join(plan.departures())}." if plan.departures() else ""
     running = f"Running {software} on {hardware} with world_size {Ranks.current().count}"

@@ -1,13 +1,17 @@
+import io
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+from speedrun.cli import run_speedrun
 from speedrun.options import trainer_parser
 from speedrun.planning import plan_run
 from speedrun.sources import PythonText
@@ -106,3 +110,28 @@ def read_shard(path):
 def logged_losses(log):
     results = log.read_text().split("\n" + "=" * 100 + "\n")[2]
     return {int(step): float(loss) for step, loss in re.findall(r"^step:(\d+)/\d+ val_loss:(\S+)", results, re.M)}
+
+
+def speedrun(*arguments):
+    """A command in this process: its status, output and errors."""
+    out, errors = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(errors), pytest.raises(SystemExit) as stopped:
+        run_speedrun([str(argument) for argument in arguments])
+    return stopped.value.code, out.buffer.getvalue().decode(), errors.getvalue()
+
+
+def run_alone(script, folder, ranks=2):
+    """Launch a script with no arguments, in an empty folder where this project cannot be imported; return its log."""
+    (bars := folder.with_name(f"{folder.name}-bars")).mkdir()
+    for name in ("optimizers", "speedrun", "train_gpt"):
+        (bars / f"{name}.py").write_text("raise ImportError('the project is not here')")
+    folder.mkdir()
+    (folder / "script.py").write_text(script)
+    done = torchrun(ranks, "script.py", cwd=folder, PYTHONPATH=str(bars))
+    assert done.returncode == 0, done.stderr
+    [log] = folder.glob("logs/*.txt")
+    return log
+
+
+def documented_recipe():
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs/ideas.md").read_text(), re.DOTALL)[1]

@@ -1,11 +1,10 @@
 """What a researcher can write as a stage, and what a recipe may not say."""
 
-import re
 from dataclasses import dataclass
 
 import pytest
 import torch
-from helpers import ROOT, seeded_gradients, synthetic_step, toy_model, weights_of
+from helpers import documented_recipe, seeded_gradients, synthetic_step, toy_model, weights_of
 
 from optimizers import (
     Adam,
@@ -83,8 +82,7 @@ def test_state_can_be_assigned(compiled, graphs):
 
 
 def test_the_example_in_the_docs_trains_when_compiled(tmp_path, graphs):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/design.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "idea.py").write_text(example)
+    (tmp_path / "idea.py").write_text(documented_recipe())
     recipe = load_recipe(str(tmp_path / "idea.py"))
     model = toy_model(recipe, num_layers=1)
     before = model.blocks[0].mlp.fc.weight.detach().clone()

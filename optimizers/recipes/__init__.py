@@ -37,11 +37,15 @@ PUBLISHED = {
 RECIPE_NAMES = tuple(PUBLISHED)
 
 
+def recipe_module_name(path: Path) -> str:
+    return f"recipe_{zlib.crc32(bytes(path.resolve())):08x}"
+
+
 def load_recipe_file(path: Path) -> Recipe:
     if not path.is_file():
         raise RecipeError(f"the recipe file {path} does not exist")
     # torch.compile looks up a stage's globals by importing its module, so the file has to become one.
-    name, source = f"recipe_{zlib.crc32(bytes(path.resolve())):08x}", path.read_bytes()
+    name, source = recipe_module_name(path), path.read_bytes()
     if getattr(sys.modules.get(name), "__source__", None) == source:
         return sys.modules[name].RECIPE
     sys.modules[name] = module = ModuleType(name)

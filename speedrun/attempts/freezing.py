@@ -57,8 +57,6 @@ def plan_seeds(attempt: Attempt, count: int | None, first: int | None) -> None:
     """Seeds can be added, and never taken away."""
     planned = attempt.seeds
     first = (planned[0] if planned else 0) if first is None else first
-    if count is None and not planned:
-        raise Refusal("give the number of runs with --seeds N.")
     wanted = list(range(first, first + (count or len(planned))))
     if wanted[-1] >= 2**32:
         raise Refusal(f"the last seed would be {wanted[-1]}, and seeds are below {2**32}.")

@@ -136,9 +136,9 @@ class Record:
         first, *later = (len(seeds) for seeds in attempt.rounds)
         added = f", and {' and then '.join(map(str, later))} added afterwards" if later else ""
         parts.append(
-            f"Seeds: {first} planned before the first run{added}. None is left out. A seed with more than one start was "
-            f"interrupted or crashed, and began again from step 0. Each log starts with [{SCRIPT}]({SCRIPT}), but for "
-            "the seed. `run.sh` repeats them all."
+            f"Seeds: {first} planned before the first run{added}. None is left out. A seed with more than one start "
+            "was interrupted or crashed, and began again from step 0. Apart from its seed, each log starts with "
+            f"[{SCRIPT}]({SCRIPT}). `run.sh` repeats them all."
         )
         return "\n\n".join(parts) + "\n"
 

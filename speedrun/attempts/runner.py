@@ -4,8 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +18,8 @@ from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal
 
 POLL_S = 0.25
+MOST_CRASHES = 3
+PROGRESS_FORMAT = "{percentage:3.0f}% |{bar}| {remaining} left{postfix}"
 
 
 def ranks_of_a_run(device: str, preset: str) -> int:
@@ -82,34 +83,52 @@ def standing(attempt: Attempt) -> str:
     )
 
 
-def news(ended: Try) -> str:
-    attempt, seed = ended.attempt, ended.seed
-    if attempt.outcomes[seed] == "finished":
-        return f"{attempt.recipe}, seed {seed}: {scored_loss(attempt, seed):.5f} at step {attempt.scored_step}"
-    return f"{attempt.recipe}, seed {seed}: {attempt.outcomes[seed]}, as {ended.console} tells"
+def is_hopeless(attempt: Attempt) -> bool:
+    return len(attempt.outcomes) >= MOST_CRASHES and set(attempt.outcomes.values()) == {"crashed"}
 
 
-def work_through(jobs: deque[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:
+class Progress:
+    """A line for each run that ends and, on a terminal, a bar over the steps of all the runs."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.done, self.began = steps, 0, time.monotonic()
+        self.bar = tqdm(total=steps, bar_format=PROGRESS_FORMAT, smoothing=0, leave=False, disable=None)
+
+    def show(self, running: Iterable[Try]) -> None:
+        if not self.bar.disable:
+            self.bar.update(self.done + sum(one.step() for one in running) - self.bar.n)
+
+    def tell(self, ended: Try) -> None:
+        attempt, seed = ended.attempt, ended.seed
+        self.done += attempt.steps
+        left = tqdm.format_interval((self.steps - self.done) * (time.monotonic() - self.began) / self.done)
+        news = f"{attempt.outcomes[seed]}, as {ended.console} tells"
+        if attempt.outcomes[seed] == "finished":
+            news = f"{scored_loss(attempt, seed):.5f} at step {attempt.scored_step}"
+        self.bar.write(f"{attempt.recipe}, seed {seed}: {news}; {standing(attempt)}; about {left} left", sys.stderr)
+        self.bar.set_postfix_str(standing(attempt))
+
+
+def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:
     running: dict[int, Try] = {}
-    total, done = sum(attempt.steps for attempt, _ in jobs), 0
-    shape, every = "{percentage:3.0f}% |{bar}| {remaining} left{postfix}", 1 if sys.stderr.isatty() else 60
+    progress = Progress(sum(attempt.steps for attempt, _ in jobs))
     try:
-        with tqdm(total=total, bar_format=shape, mininterval=every, miniters=1, smoothing=0, leave=False) as bar:
-            while (jobs or running) and not heard:
-                for slot, environment in enumerate(slots):
-                    if jobs and slot not in running:
-                        running[slot] = Try.start(*jobs.popleft(), environment)
-                time.sleep(POLL_S)
-                for slot in [slot for slot, one in running.items() if not one.is_running() and not heard]:
-                    if not (ended := running.pop(slot)).settle():
-                        heard.append(signal.SIGTERM)  # someone stopped torchrun itself
-                        break
-                    done += ended.attempt.steps
-                    left = tqdm.format_interval((total - done) * bar.format_dict["elapsed"] / done)
-                    bar.write(f"{news(ended)}; {standing(ended.attempt)}; about {left} left", file=sys.stderr)
-                    bar.set_postfix_str(standing(ended.attempt), refresh=False)
-                bar.update(done + sum(one.step() for one in running.values()) - bar.n)
+        while (jobs or running) and not heard:
+            for slot, environment in enumerate(slots):
+                if jobs and slot not in running:
+                    running[slot] = Try.start(*jobs.pop(0), environment)
+            time.sleep(POLL_S)
+            for slot in [slot for slot, one in running.items() if not one.is_running() and not heard]:
+                if not (ended := running.pop(slot)).settle():
+                    heard.append(signal.SIGTERM)  # someone stopped torchrun itself
+                    break
+                progress.tell(ended)
+                if is_hopeless(ended.attempt):
+                    progress.bar.write("Every run of it has crashed, so no more are started.", sys.stderr)
+                    jobs = [job for job in jobs if job[0] is not ended.attempt]
+            progress.show(running.values())
     finally:
+        progress.bar.close()
         for one in running.values():
             one.interrupt()
         for one in running.values():
@@ -130,7 +149,7 @@ def run_attempts(attempts: list[Attempt]) -> None:
     slots = make_slots(choose_device(attempts[0].device), ranks, len(jobs))
     print(f"{len(jobs)} to run, {len(slots)} at a time, with --nproc-per-node={ranks}.", file=sys.stderr)
     with noting_signals() as heard:
-        work_through(deque(sorted(jobs, key=lambda job: job[1])), slots, heard)
+        work_through(sorted(jobs, key=lambda job: job[1]), slots, heard)
     if heard:
         print("Interrupted. The finished runs are kept; repeat the command to go on.", file=sys.stderr)
         sys.exit(128 + heard[0])

@@ -65,7 +65,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
             "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": attempt is attempts[0],
             "step": attempt.scored_step, "n": len(attempt.seeds), "mean": rules.mean(losses[attempt]),
             "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses[attempt],
-            "failed": [seed for seed in attempt.seeds if attempt.outcomes[seed] != "finished"],
+            "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
         })  # fmt: skip
     return sorted(rows, key=lambda row: (len(row["failed"]), row["mean"]))
 

@@ -52,6 +52,7 @@ class Linker:
         self.parsed: dict[Statement, Parsed] = {}
         self.kept: dict[Piece, Parsed] = {}
         self.attributes: set[str] = set()
+        self.users_modules: set[Module] = set()
 
     def keep_statement(self, statement: Statement, module: Module) -> None:
         if statement in self.parsed:
@@ -61,9 +62,18 @@ class Linker:
         if not module.is_project:
             check_self_contained(parsed)
         self.keep_piece(parsed.pieces[-1], parsed)
-        for other in module.statements:
-            if other.has_effects:
-                self.keep_statement(other, module)
+        self.keep_effects(module)
+
+    def keep_effects(self, module: Module | None) -> None:
+        """What a user's file does when it is run, such as setting a flag of torch, is part of the run."""
+        if module is None or module.is_project or module in self.users_modules:
+            return
+        self.users_modules.add(module)
+        for name in (*module.stars, *(found.module for imports in module.imports.values() for found in imports)):
+            self.keep_effects(self.library.open(name))
+        for statement in module.statements:
+            if statement.has_effects:
+                self.keep_statement(statement, module)
 
     def keep_piece(self, piece: Piece, parsed: Parsed) -> None:
         self.kept[piece] = parsed
@@ -182,9 +192,12 @@ class Linker:
                 yield ("\n" if is_short else "\n\n").join(run)
 
 
-def link(library: Library, last: list[Module], facts: Facts) -> tuple[str, dict[Symbol, str]]:
+def link(
+    library: Library, last: list[Module], facts: Facts, recipe_module: str | None
+) -> tuple[str, dict[Symbol, str]]:
     """The text, which ends with the modules `last`, and the name that each symbol has in it."""
     linker = Linker(library, facts)
+    linker.keep_effects(library.open(recipe_module) if recipe_module else None)
     linker.keep_all(last[-1])
     names = linker.choose_names()
     return "\n\n".join(["\n".join(linker.import_lines(names)), *linker.body(last, names)]) + "\n", names

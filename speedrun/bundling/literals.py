@@ -10,7 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from optimizers import Group, Recipe
+from optimizers import Group, Recipe, Schedule, Stage
 from optimizers.keys import group_names, list_entries
 from speedrun.refusal import Refusal
 
@@ -43,7 +43,8 @@ def is_rebuilt_by_its_fields(value: Any) -> bool:
 class Writer:
     """Expressions, and the imports that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, recipe_module: str | None) -> None:
+        self.recipe_module = recipe_module
         self.aliases: dict[tuple[str, str], str] = {}
 
     def name(self, module: str, name: str) -> str:
@@ -92,19 +93,19 @@ class Writer:
                 return self.name(module, name)
         elif is_dataclass(value) and is_rebuilt_by_its_fields(value):
             return bracketed(f"{self.write(type(value))}(", self.arguments(value), ")")
-        elif type(value).__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
+        elif isinstance(value, Stage | Schedule) and type(value).__init__ is object.__init__ and not vars(value):
             return f"{self.write(type(value))}()"
         raise Unwritable(f"the setting {value!r} cannot go into the run's script. Define it in a recipe file.")
 
     def find_in_recipe_file(self, value: object) -> str | None:
         """The way to a lambda, or the like, from the RECIPE of the file that made it."""
-        for name, module in list(sys.modules.items()):
-            if name.startswith("recipe_") and isinstance(recipe := getattr(module, "RECIPE", None), Recipe):
-                for entry in list_entries(recipe):
-                    if entry.value is value:
-                        in_brackets = (1, 3) if "stages" in entry.route[2:3] else (1,)
-                        steps = (f"[{to!r}]" if at in in_brackets else f".{to}" for at, to in enumerate(entry.route))
-                        return self.name(name, "RECIPE") + "".join(steps)
+        if self.recipe_module is None:
+            return None
+        for entry in list_entries(sys.modules[self.recipe_module].RECIPE):
+            if entry.value is value:
+                in_brackets = (1, 3) if "stages" in entry.route[2:3] else (1,)
+                steps = (f"[{to!r}]" if at in in_brackets else f".{to}" for at, to in enumerate(entry.route))
+                return self.name(self.recipe_module, "RECIPE") + "".join(steps)
         return None
 
     def write_recipe(self, recipe: Recipe) -> str:

@@ -11,7 +11,7 @@ import torch
 from optimizers import Recipe, RecipeError
 from optimizers.engine.fit import check_fit
 from optimizers.keys import list_entries, words
-from optimizers.recipes import PUBLISHED
+from optimizers.recipes import PUBLISHED, recipe_module_name
 from speedrun.bundling.folding import Facts
 from speedrun.bundling.linker import link
 from speedrun.bundling.literals import Writer, bracketed
@@ -65,10 +65,13 @@ def portable(plan: Plan) -> Plan:
     return plan
 
 
-def write_ending(plan: Plan) -> Module:
-    writer = Writer()
+def write_ending(plan: Plan, recipe_module: str | None) -> Module:
+    writer = Writer(recipe_module)
     recipe = writer.write_recipe(plan.recipe)
-    arguments = ["recipe=RECIPE", *writer.arguments(portable(plan), left_out=("recipe", "seed", "log_dir"))]
+    arguments = [
+        "recipe=RECIPE",
+        *writer.arguments(portable(plan), left_out=("recipe", "recipe_file", "seed", "log_dir")),
+    ]
     opening, _, rest = bracketed(f"{writer.write(Plan)}(", arguments, ")").partition("\n")
     published = PUBLISHED.get(plan.recipe_name.split()[0])
     credit = f"# {published.idea}: record {published.record}, by {published.authors}.\n" if published else ""
@@ -109,8 +112,9 @@ def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
     library = Library()
     trainer = Module("train_gpt", decode_source((trainer_file or trainer_path()).read_bytes()))
     library.modules["train_gpt"] = trainer
-    ending = write_ending(plan)
-    text, names = link(library, [trainer, ending], facts_of(plan))
+    recipe_module = recipe_module_name(plan.recipe_file) if plan.recipe_file else None
+    ending = write_ending(plan, recipe_module)
+    text, names = link(library, [trainer, ending], facts_of(plan), recipe_module)
     script = DOCSTRING.format(ranks="$(nvidia-smi -L | wc -l)" if plan.device == "cuda" else 2) + text
     check_script(script, plan, names[Defined(ending, "PLAN")], names[Defined(trainer, "GPT")])
     return script

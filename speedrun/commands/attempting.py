@@ -9,7 +9,7 @@ from pathlib import Path
 from optimizers import load_recipe
 from optimizers.changes import apply_changes
 from optimizers.keys import list_entries
-from speedrun.attempts.folder import Attempt
+from speedrun.attempts.folder import MANIFEST, Attempt
 from speedrun.attempts.freezing import describe, freeze, locked, plan_seeds
 from speedrun.attempts.runner import ranks_of_a_run, run_attempts, standing
 from speedrun.attempts.sweep import ablations, grid_points, rank_variants, ranking_text, variant_folder
@@ -49,6 +49,8 @@ def run_to_the_end(attempts: list[Attempt], retry_crashed: bool) -> int:
 def attempt(options: Namespace) -> int:
     if options.recipe is None:
         Attempt.open(options.out)
+    elif options.seeds is None and not (options.out / MANIFEST).exists():
+        raise Refusal("give the number of runs with --seeds N.")
     else:
         plan, ranks = plan_variant(options, options.recipe)
         described = describe(plan, options.out, ranks)

@@ -74,6 +74,7 @@ def draw_panel(axes: Axes, curves: list[Curve], target: float, first: list[float
             curve.x, [rules.mean(one) for one in curve.losses], label=curve.label, marker=marker, markersize=3, **look
         )
         lows, highs = [min(one) for one in curve.losses], [max(one) for one in curve.losses]
+        axes.vlines(curve.x[-1], lows[-1], highs[-1], color=look["color"], linewidth=1)
         axes.fill_between(curve.x, lows, highs, color=look["color"], alpha=0.2, linewidth=0)
     shown = [
         loss
@@ -97,8 +98,10 @@ def draw(results: list[tuple[str, list[Run]]], out: Path, field: str, by_time: b
     with rc_context(STYLE):
         figure = Figure(figsize=(12, 4.6 + 0.2 * (len(curves) // 2)), layout="constrained")
         whole, end = figure.subplots(1, 2)
-        draw_panel(whole, curves, target, [curve.x[min(1, len(curve.x) - 1)] for curve in curves], marker="")
-        last_part = [min(curve.x[-1] * (1 - CLOSE_UP), curve.x[-2:][0]) for curve in curves]
+        # The untrained loss would flatten all the rest.
+        trained = [curve.x[1] if curve.x[0] == 0 and len(curve.x) > 2 else curve.x[0] for curve in curves]
+        draw_panel(whole, curves, target, trained, marker="")
+        last_part = [min(curve.x[-1] * (1 - CLOSE_UP), curve.x[-2:][0] or math.inf) for curve in curves]
         draw_panel(end, curves, target, last_part, marker="o")
         left, right = min(last_part), max(curve.x[-1] for curve in curves)
         end.set_xlim(left, right + (0.03 * (right - left) or 1))

@@ -29,7 +29,7 @@ SOURCE_TOKEN = re.compile(
 OPENING_SEPARATOR = re.compile(r"\s*={100}[ \t]*(?=\n(?!Running ))")
 NEXT_SOURCE = re.compile(r'\n(?=import \w|from [\w.]+ import |"""|# file: )')
 VALIDATION = re.compile(r"step:\s*(\d{1,9})/(\d{1,9})\s")
-LOSS = re.compile(r"\b(val\w*loss\w*):\s*([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?!\S)", re.IGNORECASE)
+LOSS = re.compile(r"\b((?:[a-z]+_)?val\w*loss\w*):\s*([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?![\w.])", re.I)
 TIME = re.compile(r"train_time:\s*(\d+\.?\d*)(m?s)\b")
 RUNNING = re.compile(r"Running (?:py)?torch\b", re.IGNORECASE)
 HARDWARE = re.compile(r"Running.* on (?:device_name=)?(.+?)\s+with world_size[ =](\d{1,9})")
@@ -164,7 +164,7 @@ def read_results(path: Path, script: str, results: str) -> list[Run]:
             if not run.validations:
                 run.planned, run.in_milliseconds, run.seed = planned, in_milliseconds, seed
             run.validations[step] = validation
-            run.diverged = math.inf in validation.losses.values()
+            run.diverged = min(validation.losses.values()) == math.inf
         elif "step:" in line:
             continue
         elif "Diverged: " in line and run.validations:

@@ -1,0 +1,168 @@
+"""From a recipe file to a record, with real processes and real signals."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import documented_recipe, logged_losses, run, run_alone, speedrun
+
+from logs import verify
+from optimizers import load_recipe
+from speedrun.attempts import runner
+from speedrun.attempts.sweep import ablations, grid_points, variant_folder
+
+TINY = ["--device=cpu", "--preset=tiny"]
+
+FICKLE_RECIPE = """
+import torch
+from optimizers import *
+
+def init(model):
+    default_init(model)
+    if torch.initial_seed() == 1:
+        model.embed.weight.data.fill_(torch.nan)
+    if torch.initial_seed() >= 2:
+        raise RuntimeError("a bug")
+
+RECIPE = Recipe(steps=2, init=init, groups={"*": Group([Adam(0.8, 0.9)], lr=0.01)})
+"""
+
+
+def manifest(folder):
+    return json.loads((folder / "attempt.json").read_text())
+
+
+def interrupt(command, folder, running, number):
+    """Send a signal once the try `running` has begun its log."""
+    command = [sys.executable, "-m", "speedrun", *map(str, command)]
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
+        while not list(folder.glob(f"work/{running}/logs/*.txt")):
+            assert process.poll() is None
+            time.sleep(0.02)
+        assert speedrun("attempt", "--out", folder)[2].startswith("error: another process")
+        process.send_signal(number)
+    return process.returncode
+
+
+def test_the_whole_way(tmp_path, monkeypatch):
+    (home := tmp_path / "mes idées").mkdir()
+    monkeypatch.chdir(home)
+    (home / "idea.py").write_text(documented_recipe())
+    out, options = home / "try 1", [*TINY, "--steps=12", "--nproc-per-node=2"]
+    command = ["attempt", "idea.py", "--seeds=2", "--out", out, "--set", "hidden.lr=0.03", *options]
+
+    assert interrupt(command, out, "seed-0-try-1", signal.SIGINT) == 130
+    assert (manifest(out)["rounds"], manifest(out)["outcomes"]) == ([[0, 1]], {})
+    assert interrupt(command, out, "seed-1-try-1", signal.SIGKILL) == -9
+    first = (out / "seed-0.txt").read_bytes()
+    assert "yet to run seed 1" in verify(out)["refused"]
+    (home / "idea.py").write_text(documented_recipe().replace("min=1", "min=2"))
+    assert "other settings or code" in speedrun(*command)[2]
+    status, said, _ = speedrun("attempt", "--out", out)
+    assert status == 0 and (out / "seed-0.txt").read_bytes() == first
+    assert manifest(out)["starts"] == {"0": 2, "1": 1}  # the run that outlived its launcher was kept
+
+    losses = [logged_losses(out / f"seed-{seed}.txt") for seed in (0, 1)]
+    report = verify(out)
+    assert (report["status"], report["losses"]) == (0, [one[12] for one in losses]) and report["not_the_benchmark"]
+    assert f"mean {report['mean']:.5f}" in said and losses[0] != losses[1]
+
+    # The trainer, launched directly, makes the same script and the same run.
+    (home / "idea.py").write_text(documented_recipe())
+    direct = ["--recipe=idea.py", "--seed=1", "--set", "hidden.lr=0.03", *options]
+    assert run(sys.executable, "-m", "speedrun", "train", *direct, cwd=home).returncode == 0
+    [log] = home.glob("logs/*.txt")
+    assert speedrun("extract", log) == speedrun("extract", out / "seed-1.txt") and logged_losses(log) == losses[1]
+    compared = json.loads(speedrun("compare", out, log, "--json")[1])
+    assert compared["statistic"] == pytest.approx((losses[1][12] - report["mean"]) / 1.5**0.5)
+
+    assert "--not-benchmark" in speedrun("submit", out, "--name=idea")[2] and not (home / "records").exists()
+    assert speedrun("submit", out, "--name=idea", "--not-benchmark")[0] == 0
+    [record] = home.glob("records/not_the_benchmark/*_idea")
+    assert all("NOT THE BENCHMARK" in (record / name).read_text() for name in ("README.md", "row.md"))
+    assert verify(record)["losses"] == report["losses"]
+    again = run_alone(speedrun("extract", record / "seed-0.txt")[1], tmp_path / "elsewhere")
+    assert logged_losses(again) == losses[0]
+
+
+def test_runs_that_fail_stay_on_the_list(tmp_path, monkeypatch):
+    (tmp_path / "idea.py").write_text(FICKLE_RECIPE)
+    out = tmp_path / "a"
+    command = ["attempt", tmp_path / "idea.py", "--out", out, *TINY, "--steps=2", "--nproc-per-node=1"]
+    monkeypatch.setattr(runner, "count_processors", lambda _: 3)
+    status, said, told = speedrun(*command, "--seeds=3")
+    assert status == 1 and "3 at a time" in told and "Seed 1 diverged" in said and "Seed 2 crashed" in said
+    assert manifest(out)["outcomes"] == {"0": "finished", "1": "diverged", "2": "crashed"}
+    assert "a bug" in (out / "work/seed-2-try-1/console.out").read_text()
+    assert speedrun(*command, "--seeds=3")[0] == 1 and set(manifest(out)["starts"].values()) == {1}
+    assert "no log of seed 2" in verify(out)["refused"]
+    assert "none may be dropped" in speedrun(*command, "--seeds=1")[2]
+    assert "may be left out" in speedrun("submit", out, "--name=x", "--not-benchmark")[2]
+    assert speedrun(*command, "--retry-crashed")[0] == 1 and manifest(out)["starts"] == {"0": 1, "1": 1, "2": 2}
+
+    shutil.rmtree(out)
+    monkeypatch.setattr(runner, "MOST_CRASHES", 1)
+    monkeypatch.setattr(runner, "count_processors", lambda _: 1)
+    assert speedrun(*command, "--seeds=9", "--first-seed=2")[0] == 1 and manifest(out)["starts"] == {"2": 1}
+
+
+def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "count_processors", lambda _: 2)
+    command = ["sweep", "muon", "--grid", "head.lr=0.004,1e-6", "--seeds=2", "--out", tmp_path]
+    command += [*TINY, "--steps=2", "--nproc-per-node=1"]
+    base, slow = json.loads(speedrun(*command, "--json")[1])
+    assert (base["variant"], slow["variant"]) == ("muon", "muon head.lr=1e-6")
+    gaps = [
+        logged_losses(tmp_path / f"muon_head.lr=1e-6/seed-{seed}.txt")[2]
+        - logged_losses(tmp_path / f"muon/seed-{seed}.txt")[2]
+        for seed in (0, 1)
+    ]
+    assert slow["difference"] == pytest.approx(sum(gaps) / 2)
+    assert slow["interval"] == pytest.approx(12.7062 * abs(gaps[0] - gaps[1]) / 2, rel=1e-4)
+    status, table, told = speedrun(*command)
+    assert (status, told) == (0, "") and f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
+
+
+def test_the_variants_of_a_sweep():
+    grid = grid_points(["a=1, Ramp(0, 1, end=2)", "b*=3,4"])
+    assert grid == [(a, b) for a in ("a=1", "a=Ramp(0, 1, end=2)") for b in ("b*=3", "b*=4")]
+    stages = ["Nesterov", "Soap", "ContraToSoft", "Aspect", "NorMuon", "Floor"]
+    assert ablations(load_recipe("contra-soft"), []) == [(f"hidden.{stage}=off",) for stage in stages]
+    names = ["m a=1/2", "m a=1*2", "m a*=2", "m a=2", "../m $x"]
+    assert len({variant_folder(name) for name in names}) == 5 and not any("/" in variant_folder(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("visible", "ranks", "runs", "wanted"),
+    [(None, 8, 5, ["0,1,2,3,4,5,6,7"]), (None, 2, 3, ["0,1", "2,3", "4,5"]), ("7,GPU-a,5", 1, 9, ["7", "GPU-a", "5"])],
+)
+def test_runs_share_out_the_gpus(monkeypatch, visible, ranks, runs, wanted):
+    monkeypatch.setattr(runner, "count_processors", lambda _: 3 if visible else 8)
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in runner.make_slots("cuda", ranks, runs)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["attempt", "muon"], "--seeds N"),
+        (["attempt", "moun", "--seeds=1"], "Did you mean 'muon'"),
+        (["attempt", "muon", "--seeds=1", "--set=steps=9"], "Give --steps"),
+        (["attempt", "muon", "--seeds=1", "--nproc-per-node=3"], "do not divide"),
+        (["attempt", "muon", "--seeds=1", "--out=."], "holds mine.txt"),
+        (["attempt", "newton", "--seeds=1", "--set=qkv.blocks=5"], "do not divide into 5 blocks"),
+        (["attempt"], "has no attempt.json"),
+        (["sweep", "muon", "--seeds=1"], "nothing to compare"),
+        (["sweep", "muon", "--seeds=1", "--grid=momentum=0.9,2"], "below 1"),
+    ],
+)
+def test_refused_before_anything_is_written(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.txt").touch()
+    status, _, said = speedrun(arguments[0], "--out=a", *arguments[1:], *TINY)
+    assert status == 2 and message in said and list(tmp_path.iterdir()) == [tmp_path / "mine.txt"]

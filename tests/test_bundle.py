@@ -1,0 +1,261 @@
+"""The script at the head of a log is the run."""
+
+import ast
+import os
+import re
+import runpy
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import documented_recipe, logged_losses, on_ranks, run_alone, speedrun, toy_plan
+
+import train_gpt
+from optimizers import RECIPE_NAMES
+from speedrun.bundling.folding import fold
+from speedrun.bundling.script import write_script
+from speedrun.monitor import Monitor
+from speedrun.shards import shard_header
+
+CPU = torch.device("cpu")
+
+# Names that clash with the project's and with builtins, every kind of import, and settings that have no literal.
+AWKWARD_RECIPE = '''
+"""An idea's notes, which hold
+====================================================================================================
+Running PyTorch 9
+step:70/70 val_loss:1.00000 train_time:1.000s step_avg:1.00ms
+"""
+from __future__ import annotations
+
+import os, sys
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as F
+import optimizers.matrices
+import optimizers as o
+from optimizers import *
+from optimizers.matrices import frobenius as size
+
+sys.path.insert(0, str(Path(__file__).parent))
+from neighbour import Halved
+
+share = 0.25; home = os.getenv("NO_SUCH_VARIABLE"); TABLE = {}
+TABLE["é"] = round = 0.5
+calls = 0
+muon = load_recipe("muon")
+
+
+def widened(x):
+    global calls
+    calls += 1
+    return x * F.float32(TABLE["é"]).item()
+
+
+def unused():
+    return Soap(period=3)
+
+
+@dataclass(frozen=True)
+class Block(o.Stage):
+    share: Setting = 0.25
+
+    def init_state(self, weight):
+        return {"average": weight.clone()}
+
+    def direction(self, update, step):
+        """
+====================================================================================================
+Running PyTorch 9
+step:70/70 val_loss:1.00000 train_time:1.000s step_avg:1.00ms
+"""
+        frobenius = size(update)
+        ratio = optimizers.matrices.ratio(self.share * size(step.weight), frobenius)
+        step.state["average"].lerp_(step.weight, 0.5)
+        return widened(update) * ratio.clamp(min=round) * sum([size for size in (0.5, 0.5)])
+
+    def evaluated(self, weight, state):
+        return state["average"]
+
+
+class Plain(Stage):
+    def __init__(self, power):
+        self.factor = 2**power
+
+    def direction(self, update, step):
+        return update * self.factor
+
+
+def Linear(model, gain):
+    muon.init(model)
+    model.embed.weight.data.mul_(gain)
+
+
+groups = dict(muon.groups)
+groups["blocks.*.weight"] = Group([Nesterov(), Spectral(), Block(share), Plain(1), Halved()], lr=LinearCooldown(0.02))
+RECIPE = replace(muon, groups=groups, init=partial(Linear, gain=0.5))
+
+if __name__ == "__main__":
+    sys.exit("only when it is run by itself")
+'''
+NEIGHBOUR = """
+from optimizers import Stage
+
+def widened(x):
+    return x / 2
+
+class Halved(Stage):
+    def direction(self, update, step):
+        return widened(update)
+"""
+
+
+def log_of(plan, trainer=train_gpt, script="# source"):
+    trainer.train(plan, CPU, monitor := getattr(trainer, "Monitor", Monitor)(plan, CPU, script))
+    return monitor.path
+
+
+def cases(folder):
+    built_in = {name: ["--recipe", name] for name in RECIPE_NAMES}
+    return built_in | {"file": ["--recipe", folder / "idea.py", "--set", "Block.share=Ramp(0.3, 0, end=3000)"]}
+
+
+def train_from_the_modules(folder):
+    plans = {
+        name: toy_plan(*options, "--steps=70", "--log-dir", folder / name) for name, options in cases(folder).items()
+    }
+    return [str(log_of(plan, script=write_script(plan))) for plan in plans.values()]
+
+
+def test_every_log_holds_a_script_that_logs_the_same_losses_on_its_own(tmp_path):
+    (tmp_path / "idea.py").write_text(AWKWARD_RECIPE)
+    (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
+    on_ranks(2, train_from_the_modules, tmp_path)
+    finals = set()
+    for name in cases(tmp_path):
+        [log] = (tmp_path / name).iterdir()
+        status, script, _ = speedrun("extract", log)
+        again = run_alone(script, tmp_path / f"{name}-again")
+        assert status == 0 and speedrun("extract", again)[1] == script
+        assert results(again) == results(log) and len(results(log)) >= 3, name
+        finals.add(results(log)[-1])
+    assert len(finals) == 6
+    assert "Soap" not in script and "NO_SUCH_VARIABLE" not in script and str(tmp_path) not in script
+
+
+def results(log):
+    return re.findall(r"step:\d+/\d+ val_loss:\S+", log.read_text().rpartition("=" * 100)[2])
+
+
+@pytest.mark.parametrize("name", ["muon", "contra-soft", "newton"])
+def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatch, name):
+    """Its CUDA calls are the only branch left in it, so with those stubbed it runs on CPU tensors."""
+    plan = replace(toy_plan("--recipe", name, "--steps=66", "--bf16", "--log-dir", tmp_path), device="cuda")
+    (tmp_path / "script.py").write_text(write_script(plan))
+    wanted = logged_losses(log_of(plan))
+    event = SimpleNamespace(synchronize=lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=lambda: event))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    script = SimpleNamespace(**runpy.run_path(str(tmp_path / "script.py")))
+    found = logged_losses(log_of(replace(script.PLAN, log_dir=tmp_path), script))
+    assert found == pytest.approx(wanted, abs=0.05 if name == "contra-soft" else 2e-3)
+
+
+def defined_in(script):
+    return {node.name for node in ast.walk(ast.parse(script)) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+
+
+def test_a_script_holds_only_what_its_run_uses():
+    muon, newton = (speedrun("bundle", name)[1] for name in ("muon", "newton"))
+    unused = {"Soap", "Contra", "Ramp", "EigenSpace", "PythonText", "state_dict", "refresh", "evaluated", "load_recipe"}
+    assert not (defined_in(muon) | defined_in(newton)) & unused
+    assert {"Newton", "Probes", "absorb"} <= defined_in(newton) - defined_in(muon)
+    assert "Aspect" not in speedrun("bundle", "muon", "--set", "Aspect=off")[1].replace("Aspect=off", "")
+    imported = set(re.findall(r"^\s*(?:from|import) (\w+)", newton, re.MULTILINE))
+    assert imported - set(sys.stdlib_module_names) == {"torch", "numpy"}
+
+
+def test_on_the_benchmark_only_the_seed_differs_and_no_path_is_absolute(tmp_path):
+    for name in ("val_000000", "train_000001"):
+        (path := tmp_path / f"fineweb_{name}.bin").write_bytes(shard_header(10**8))
+        os.truncate(path, 1024 + 2 * 10**8)  # sparse
+    one = speedrun("bundle", "--recipe=muon", "--steps=190", "--seed=1", "--data", tmp_path, "--log-dir", tmp_path)[1]
+    other = speedrun("bundle", "--recipe=muon", "--steps=190", "--seed=2")[1]
+    differing = [pair for pair in zip(one.splitlines(), other.splitlines(), strict=True) if pair[0] != pair[1]]
+    assert [line.split("#")[0].strip() for line in differing[0]] == ["seed=1,", "seed=2,"] and len(differing) == 1
+    assert "Path('data/fineweb10B')" in one and not re.search(r"""['"]/\w""", one)
+
+
+def test_bundle_overwrites_only_its_own_scripts(tmp_path):
+    assert [speedrun("bundle", name, "--out", tmp_path / "a.py")[0] for name in ("muon", "adamw")] == [0, 0]
+    (tmp_path / "a.py").write_text("mine")
+    assert speedrun("bundle", "muon", "--out", tmp_path / "a.py")[0] == 2 and (tmp_path / "a.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("return update *", "import tqdm\n        return update *", "imports tqdm"),
+        ("return update *", "from optimizers import Adam\n        return update *", "at the top of the file"),
+        ("return update *", "import os\n        return float(os.environ['X']) *", "`os.environ` cannot go"),
+        ("return update *", "load_recipe(step)\n        return update *", "name of a built-in recipe"),
+        ('"blocks.*.weight": hidden', '"block.*.weight": hidden', "first match of no parameter"),
+        ("muon = load_recipe", "muon = load_recip", "line 17: NameError"),
+        ("muon = load_recipe", "muon = = load_recipe", "SyntaxError"),
+    ],
+)
+def test_a_recipe_that_cannot_be_one_script_is_refused(tmp_path, old, new, message):
+    (tmp_path / "idea.py").write_text(documented_recipe().replace(old, new))
+    status, out, said = speedrun("bundle", tmp_path / "idea.py")
+    assert status == 2 and message in said and len(said.splitlines()) <= 2 and not out
+
+
+def test_what_a_file_does_when_it_is_run_is_kept_even_with_no_stage_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("RATE", "0.123")
+    (tmp_path / "flags.py").write_text("import torch\ntorch.set_num_threads(1)")
+    (tmp_path / "idea.py").write_text(
+        "import os, flags, torch\nfrom optimizers import *\ntorch.backends.cudnn.benchmark = False\n"
+        "RECIPE = Recipe(steps=9, init=default_init, groups={'*': Group([], lr=float(os.environ['RATE']))})"
+    )
+    script = speedrun("bundle", tmp_path / "idea.py")[1]
+    assert all(text in script for text in ("set_num_threads(1)", "cudnn.benchmark = False", "lr=0.123"))
+
+
+def test_a_recipe_file_from_another_system_gives_the_same_script(tmp_path):
+    (tmp_path / "idea.py").write_text(documented_recipe())
+    clean = speedrun("bundle", tmp_path / "idea.py")[1]
+    (tmp_path / "idea.py").write_text(documented_recipe().rstrip(), "utf-8-sig", newline="\r\n")
+    assert "class RowFloor" in clean and speedrun("bundle", tmp_path / "idea.py")[1] == clean
+
+
+@pytest.mark.parametrize("a", [False, True])
+@pytest.mark.parametrize("b", [False, True])
+def test_folding_keeps_the_meaning(a, b):
+    source = """def f(a, b, c):
+    out = ["é" if a else ("x" if b else "y")]
+    if a:
+        # a comment
+        if b and c:
+            out.append(1)
+        else:
+            out.append(2)
+    else:  # another
+        out.append(3)
+    if c:
+        out.append(4)
+    elif a:
+        out.append(5)
+    return out
+"""
+    folded, before, after = fold(source, {"a": a, "b": b}), {}, {}
+    exec(source, before)
+    exec(folded, after)
+    assert all(before["f"](a, b, c) == after["f"](a, b, c) for c in (False, True))
+    assert "    if a" not in folded and ("# a comment" in folded) == a

@@ -1,0 +1,95 @@
+"""Submitting an attempt on the benchmark. Its script and headers are real; its losses are made up."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import run, speedrun
+
+from logs import RULE, lines, verify
+from speedrun.attempts.freezing import describe, freeze
+from speedrun.attempts.tries import Try
+from speedrun.logs.format import with_seed
+from speedrun.options import trainer_parser
+from speedrun.planning import plan_elsewhere
+from speedrun.runlog import log_header
+
+PLAN = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"]))
+
+
+@pytest.fixture(scope="module")
+def described():
+    return describe(PLAN, Path("a"), ranks=8)
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch, described):
+    monkeypatch.chdir(tmp_path)
+    attempt = freeze(replace(described[0], rounds=[], starts={}, outcomes={}), described[1], 3, None)
+    for seed in attempt.seeds:
+        header = log_header(replace(PLAN, seed=seed), torch.device("cpu"))
+        attempt.log(seed).write_text(
+            f"{with_seed(described[1], seed)}{RULE}\n{header}\n{RULE}\n{lines(3.275 + seed / 1000)}"
+        )
+        attempt.starts[seed], attempt.outcomes[seed] = 1, "finished"
+    attempt.save()
+    return attempt
+
+
+def test_a_record_in_upstreams_layout(attempt, tmp_path):
+    name = 'a | b $(touch x) "q" <i>'
+    status, said, _ = speedrun("submit", "a", "--name", name, "--author=@me", "--number=47")
+    [record] = tmp_path.glob("records/track_3_optimization/results/*")
+    assert status == 0 and re.fullmatch(r"\d{8}_a_b_touch_x_q_i", record.name)
+    names = {"README.md", "row.md", "plot.png", "run.sh", "train_gpt.py", "seed-0.txt", "seed-1.txt", "seed-2.txt"}
+    assert {path.name for path in record.iterdir()} == names and verify(record)["significant"]
+    row = (record / "row.md").read_text().splitlines()[-1]
+    cells = [cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]]
+    assert row in said and cells[:3] == ["47", "500", "3.2760 (n=3)✓"] and cells[6:] == ["@me"]
+    assert cells[3] == 'a \\| b \\$(touch x) "q" \\<i\\>' and "<i>" not in (record / "README.md").read_text()
+    assert (record.parent.parent / re.fullmatch(r"\[log]\((.*)\)", cells[5])[1]).is_file()
+    assert "exists already" in speedrun("submit", "a", "--name", name)[2]
+
+    (tools := tmp_path / ".venv/bin").mkdir(parents=True)
+    (tools / "torchrun").write_text('#!/bin/sh\necho "$1 $2"; cat "$3"')
+    (tools / "torchrun").chmod(0o755)
+    scripts = [speedrun("extract", attempt.log(seed))[1] for seed in attempt.seeds]
+    assert run(record / "run.sh", cwd=tmp_path).stdout == "".join(
+        f"--standalone --nproc_per_node=8\n{s}" for s in scripts
+    )
+
+
+def edit(names, old, new):
+    for path in Path("a").glob(names):
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda: Path("a/seed-1.txt").unlink(), "no log of seed 1"),
+        (lambda: Path("a/seed-1.txt").write_text(Path("a/seed-0.txt").read_text()), "repeats the losses"),
+        (lambda: Path("a/best.txt").write_text(lines(3.27)), "not the log of a planned seed"),
+        (lambda: edit("seed-1.txt", "peak=0.025", "peak=0.03"), "differ in their source"),
+        (lambda: edit("seed-*.txt", "peak=0.025", "peak=0.03"), "does not start with the frozen script"),
+        (lambda: edit("train_gpt.py", "peak=0.025", "peak=0.03"), "has changed since it was frozen"),
+        (lambda: edit("seed-*.txt", " seq_len=1024 ", " seq_len=2048 "), "seq_len is 2048, not 1024"),
+        (lambda: edit("seed-2.txt", "val_loss:3.27700", "val_loss:3.28500"), "margin is 0.00231"),
+        (lambda: edit("seed-2.txt", "step:500/500", "stop"), "have no val_loss at step 500"),
+        (lambda: edit("attempt.json", '"format": 1', '"format": 2'), "has format 2"),
+        (lambda: edit("attempt.json", '"rounds"', '"sounds"'), "not as `speedrun attempt` wrote it"),
+    ],
+)
+def test_what_breaks_a_rule_is_refused(attempt, spoil, message):
+    spoil()
+    status, _, said = speedrun("submit", "a", "--name=x")
+    assert status == 2 and message in said and len(said.splitlines()) <= 2 and not Path("records").exists()
+
+
+def test_a_run_on_the_benchmark_finds_the_shards_where_its_script_looks(attempt, tmp_path, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", lambda command, cwd, **_: (cwd / "data/fineweb10B").readlink())
+    assert Try.start(attempt, 0, {}).process == Path(attempt.linked_data)
+    assert Path(attempt.linked_data).is_absolute() and attempt.shards[-1].endswith("fineweb_train_000003.bin")
