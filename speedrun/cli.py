@@ -5,6 +5,7 @@ import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from io import TextIOWrapper
 from pathlib import Path
 
 from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
@@ -162,6 +163,8 @@ def speedrun_parser() -> Parser:
 
 def run_speedrun(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with brief_errors():
         options = speedrun_parser().parse_args(arguments)
         options.arguments = arguments[1:]

@@ -16,6 +16,7 @@ SAVED_AGAIN = {
     "CR": lambda text: text.replace("\n", "\r"),
     "BOM": lambda text: text.encode("utf-8-sig"),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "zeros": lambda text: text + "\0" * 99,
     "no last newline": str.rstrip,
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "colours": lambda text: re.sub(r"(?m)^.+$", "\x1b[1;32m\\g<0>\x1b[0m", text),
@@ -99,7 +100,8 @@ def test_with_no_step_given_a_crash_is_refused_unless_an_earlier_step_passes(tmp
 
 FORMAT_1 = (
     "Settings: recipe='{}' seed={} steps=500 scored_step=475 preset='tiny' data=\"Python's own text\" micro_batch=16 "
-    "bf16=False compile=False log_format=1\nSizes: num_layers=3 vocab_size=320\nNOT THE BENCHMARK: the preset is tiny.\n"
+    "bf16=False compile=False log_format=1\nSizes: num_layers=3 vocab_size=320\n"
+    "NOT THE BENCHMARK: the preset is tiny.\n"
 )
 
 

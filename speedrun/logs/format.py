@@ -8,7 +8,7 @@ LOG_SEPARATOR = "=" * 100
 NOT_THE_BENCHMARK = "NOT THE BENCHMARK"
 
 SEED_MARK = "# the only line that differs between the runs of a result"
-SEED_LINE = re.compile(rf"^    seed=\d+,  {SEED_MARK}$", re.MULTILINE)
+SEED_LINE = re.compile(rf"    seed=\d+,  {SEED_MARK}")
 
 
 def seed_line(seed: int) -> str:

@@ -101,7 +101,7 @@ def read_text(path: Path) -> str:
         raise Refusal(f"{path} is over {MOST_BYTES >> 20} MB, too large for a log. Move it, or name the logs.")
     data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    text = COLOUR.sub("", text)
+    text = COLOUR.sub("", text).replace("\0", "")  # a crash can leave zeros in a file
     line_start = text.rfind("\n", 0, max(text.find("=" * 100), 0)) + 1
     if (found := PREFIXED_SEPARATOR.search(text, line_start)) and found[1]:
         text = f"\n{text}".replace(f"\n{found[1]}", "\n").replace(f"\n{found[1].rstrip()}\n", "\n\n")[1:]
@@ -182,12 +182,9 @@ def read_results(path: Path, script: str, results: str) -> list[Run]:
 
 
 def read_runs(path: Path) -> list[Run]:
-    """None if the file is not a log. A log that ends before its first validation is a run too."""
-    text = read_text(path)
-    if "\0" in text[:1024]:
-        return []
+    """Empty if the file is not a log. A log that ends before its first validation is a run too."""
     runs = []
-    for source, results in split_source(text):
+    for source, results in split_source(read_text(path)):
         # Prose with a rule in it is not a run that crashed.
         is_log = VALIDATION.search(results) or RUNNING.search(results) or re.search(r"(?m)^import ", source)
         runs += read_results(path, source.strip() and fingerprint(source), results) if is_log else []
