@@ -2,12 +2,14 @@
 # Set up .venv beside this file if need be, then:
 #   ./run.sh [OPTIONS]     train under torchrun (see ./run.sh --help)
 #   ./run.sh test          run the tests
-#   ./run.sh COMMAND ...   run a speedrun command, such as `data tokenize`
+#   ./run.sh COMMAND ...   run a speedrun command, such as `attempt`, `verify` or `data tokenize`
 set -euo pipefail
 
 root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")" && pwd)
 venv=$root/.venv
 python=$venv/bin/python
+# Many containers set this. The installation leaves bytecode to first use, and without it each rank starts 4 s later.
+unset PYTHONDONTWRITEBYTECODE
 
 refuse() {
   echo "error: $*" >&2
@@ -43,6 +45,10 @@ case ${1:-} in
     install test '[test]'
     cd "$root"
     exec "$python" -m pytest "${@:2}"
+    ;;
+  help)
+    install train
+    exec "$python" -m speedrun --help
     ;;
   "" | -*)
     install train

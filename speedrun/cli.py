@@ -46,6 +46,7 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
 
 def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     train = command("train", "launch.launch_training", "train under torchrun, on all GPUs")
+    train.epilog = "`./run.sh help` and `speedrun --help` list the other commands."
     add_trainer_options(train)
     add_ranks_option(train, "ranks; default: all GPUs, or up to 2 on a CPU")
 
