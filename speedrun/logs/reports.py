@@ -88,7 +88,8 @@ def verdict_text(result: Result) -> str:
     if result.ms_per_step:
         machine = f" on {report['world_size']} × {report['gpu']}" if report["gpu"] else ""
         lines.append(f"{report['seconds']:.1f} s of training, {result.ms_per_step:.2f} ms a step{machine}")
-    return printable("\n".join([*lines, f"{'PASSES' if result.significant else 'DOES NOT PASS'}: {test}.", outlook]))
+    word = ("PASSES" if result.significant else "DOES NOT PASS") + " (off the benchmark)" * bool(result.departure)
+    return printable("\n".join([*lines, f"{word}: {test}.", outlook]))
 
 
 def check_comparable(new: Result, old: Result) -> None:
