@@ -9,7 +9,7 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -52,18 +52,17 @@ class RMSNorm(nn.Module):
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.type_as(x), self.bias.type_as(x))
+        return F.linear(x, self.weight.type_as(x), self.bias if self.bias is None else self.bias.type_as(x))
 
 
 class Rotary(nn.Module):
-    """Turn the two halves of each head by position × frequency. Half of the frequencies are zero."""
+    """Turn the two halves of each head by position × frequency."""
 
     frequencies: Tensor
 
-    def __init__(self, head_dim: int) -> None:
+    def __init__(self, frequencies: Tensor) -> None:
         super().__init__()
-        turning = (1 / 1024) ** torch.linspace(0, 1, head_dim // 4)
-        self.register_buffer("frequencies", torch.cat([turning, torch.zeros_like(turning)]), persistent=False)
+        self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, heads: Tensor) -> Tensor:
         positions = torch.arange(heads.size(1), dtype=torch.float32, device=heads.device)
@@ -76,29 +75,31 @@ class Rotary(nn.Module):
 class Attention(nn.Module):
     same_input = ("q", "k", "v")  # so that Newton-Muon measures their input once
 
-    def __init__(self, width: int, head_dim: int) -> None:
+    def __init__(self, width: int, frequencies: Tensor, bias: bool = True) -> None:
         super().__init__()
-        self.head_dim = head_dim
-        self.q = Linear(width, width)
-        self.k = Linear(width, width)
-        self.v = Linear(width, width)
-        self.proj = Linear(width, width)
-        self.rotary = Rotary(head_dim)
+        self.head_dim = 2 * len(frequencies)
+        self.q, self.k, self.v, self.proj = (Linear(width, width, bias) for _ in range(4))
+        self.rotary = Rotary(frequencies)
+
+    def heads(self, x: Tensor) -> list[Tensor]:
+        return [layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v)]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        q, k, v = (part.transpose(1, 2) for part in (self.rotary(q), self.rotary(k), v))
+        return self.proj(
+            F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2).flatten(-2)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v))
-        q, k = self.rotary(rms(q)), self.rotary(rms(k))
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, scale=ATTENTION_SCALE
-        )
-        return self.proj(mixed.transpose(1, 2).flatten(-2))
+        q, k, v = self.heads(x)
+        return self.attend(rms(q), rms(k), v, ATTENTION_SCALE)
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, bias: bool = True) -> None:
         super().__init__()
-        self.fc = Linear(width, 4 * width)
-        self.proj = Linear(4 * width, width)
+        self.fc = Linear(width, 4 * width, bias)
+        self.proj = Linear(4 * width, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.proj(self.fc(x).relu().square())
@@ -108,7 +109,8 @@ class Block(nn.Module):
     def __init__(self, width: int, head_dim: int) -> None:
         super().__init__()
         self.norm1 = RMSNorm(width)
-        self.attn = Attention(width, head_dim)
+        turning = (1 / 1024) ** torch.linspace(0, 1, head_dim // 4)
+        self.attn = Attention(width, frequencies=torch.cat([turning, torch.zeros_like(turning)]))
         self.norm2 = RMSNorm(width)
         self.mlp = MLP(width)
 
@@ -126,6 +128,9 @@ class GPT(nn.Module):
         self.norm2 = RMSNorm(model_dim)
         self.proj = Linear(model_dim, vocab_size)
 
+    def use_bf16(self) -> None:
+        self.embed.bfloat16()
+
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy, summed over the tokens."""
         x = self.norm1(self.embed(inputs))
@@ -136,14 +141,71 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
 
 
+# ---- The older model ----
+# Track 1's record 4, on which Newton-Muon was published. Its weights and its residual stream stay float32.
+
+
+class OlderAttention(Attention):
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.heads(x)
+        return self.attend(q, k, v, self.head_dim**-0.5)
+
+
+class OlderMLP(MLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(F.gelu(self.fc(x)))
+
+
+class OlderGPT(nn.Module):
+    """No biases, gains or cap on the logits, and an output layer that is the embedding."""
+
+    def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
+        super().__init__()
+        self.is_bf16 = False
+        self.embed = nn.Embedding(vocab_size, model_dim)
+        self.blocks = nn.ModuleList()
+        for _ in range(num_layers):
+            attn = OlderAttention(model_dim, 10000 ** (-torch.arange(0, head_dim, 2) / head_dim), bias=False)
+            self.blocks.append(nn.ModuleDict({"attn": attn, "mlp": OlderMLP(model_dim, bias=False)}))
+
+    def use_bf16(self) -> None:
+        self.is_bf16 = True
+
+    def norm(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x, (x.size(-1),), eps=1e-6)
+        return normed.bfloat16() if self.is_bf16 else normed
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy, summed over the tokens."""
+        x = self.embed(inputs)
+        block: Any
+        for block in self.blocks:
+            x = x + block.attn(self.norm(x)) / (2 * len(self.blocks)) ** 0.5
+            x = x + block.mlp(self.norm(x))
+        x = self.norm(x)
+        logits = F.linear(x, self.embed.weight.type_as(x)).float()
+        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
+
+
+def model_class(recipe: Recipe) -> type[nn.Module]:
+    return OlderGPT if recipe.older_model else GPT
+
+
 def build_model(
-    recipe: str | Recipe, vocab_size: int = 50304, num_layers: int = 12, model_dim: int = 768, head_dim: int = 128
-) -> GPT:
-    """The model with the recipe's initial weights, in float32 on the CPU."""
+    recipe: str | Recipe,
+    vocab_size: int | None = None,
+    num_layers: int = 12,
+    model_dim: int = 768,
+    head_dim: int | None = None,
+) -> nn.Module:
+    """The recipe's model with its initial weights, in float32 on the CPU. The sizes default to its benchmark's."""
+    recipe = load_recipe(recipe)
+    vocab_size = vocab_size or (50257 if recipe.older_model else 50304)
+    head_dim = head_dim or (64 if recipe.older_model else 128)
     if model_dim % head_dim or head_dim % 4:
         raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
-    model = GPT(vocab_size, num_layers, model_dim, head_dim)
-    load_recipe(recipe).init(model)
+    model = model_class(recipe)(vocab_size, num_layers, model_dim, head_dim)
+    recipe.init(model)
     return model
 
 
@@ -171,12 +233,12 @@ def training_batches(shards: list[Tokens], plan: Plan, device: torch.device) -> 
 # ---- The loop ----
 
 
-def backpropagate(model: nn.Module, batch: MicroBatches) -> Tensor:
+def backpropagate(model: nn.Module, batch: MicroBatches, plan: Plan) -> Tensor:
     """Add up the gradients of the micro-batches, and return their summed loss."""
     losses = []
     for inputs, targets in batch:
         loss = model(inputs, targets)
-        loss.backward()
+        (loss / plan.batch_tokens if plan.recipe.older_model else loss).backward()
         losses.append(loss.detach())
     return torch.stack(losses).sum()
 
@@ -194,27 +256,34 @@ def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
     plan.check_ranks(Ranks.current().count)
     val_shard, *train_shards = plan.data.open_shards()
     torch.manual_seed(plan.seed)
-    model = GPT(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    model: Any = model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
     plan.recipe.init(model)
     model.to(device)
     if plan.bf16:
-        model.embed.bfloat16()
+        model.use_bf16()
     optimizer = ShardedOptimizer(plan.recipe, model, plan.steps, plan.backend, plan.compiled)
 
     monitor.start()
     torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
     if plan.compiled:
         model.compile(fullgraph=True, dynamic=False)
-        optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device))))
+        optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device)), plan))
 
     def validate(step: int) -> None:
-        with monitor.clock_stopped(), optimizer.evaluation():
-            monitor.validated(step, validation_loss(model, val_shard, plan, device))
+        if plan.recipe.refreshes:
+            optimizer.finish_refresh()
+        with monitor.clock_stopped():
+            with optimizer.evaluation():
+                losses = {"val_loss": validation_loss(model, val_shard, plan, device)}
+            if plan.recipe.evaluates_other_weights:
+                with optimizer.evaluation(raw=True):
+                    losses["val_raw_loss"] = validation_loss(model, val_shard, plan, device)
+            monitor.validated(step, losses)
 
     validate(0)
     batches = training_batches(train_shards, plan, device)
     for step in range(1, plan.steps + 1):
-        loss = backpropagate(model, next(batches))
+        loss = backpropagate(model, next(batches), plan)
         optimizer.step()
         optimizer.zero_grad()
         monitor.stepped(step, loss, optimizer.finite)

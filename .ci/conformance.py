@@ -1,11 +1,24 @@
-"""Run the conformance check with one back end forced: conformance.py BACKEND [the check's arguments]."""
+"""Run the conformance check another way: conformance.py eigen|gpu [the check's arguments].
+
+`gpu` takes a GPU's route in float32: matrix products, Cholesky-QR, and refreshes in the background.
+"""
 
 import runpy
 import sys
-from functools import partial
 
 import optimizers
+from optimizers import bases
 
-optimizers.build_optimizer = partial(optimizers.build_optimizer, backend=sys.argv.pop(1))
+way, build = sys.argv.pop(1), optimizers.build_optimizer
+
+
+def build_that_way(*arguments):
+    optimizer = build(*arguments, backend={"gpu": "float32", "eigen": "eigen"}[way])
+    optimizer.overlaps = way == "gpu"
+    return optimizer
+
+
+optimizers.build_optimizer = build_that_way
+bases.prefers_cholesky = lambda _, t: way == "gpu" and t >= bases.CHOLESKY_FROM_STEP
 sys.path.insert(0, "../shared/conformance")
 runpy.run_path("../shared/conformance/check.py", run_name="__main__")

@@ -11,12 +11,14 @@ import argparse
 import copy
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from benchmarks.plain import PUBLISHED_STEPS, PlainOptimizer
-from optimizers import ShardedOptimizer, build_optimizer
+from benchmarks.plain_best import PLAIN_BEST
+from optimizers import build_optimizer
 from train_gpt import build_model
 
 
@@ -28,20 +30,29 @@ def give_gradients(*models: nn.Module) -> None:
             parameter.grad = grad
 
 
+def plain_stepper(recipe: str, model: nn.Module) -> Callable[[], object]:
+    if recipe not in PLAIN_BEST:
+        return PlainOptimizer(recipe, model).step
+    plain = PLAIN_BEST[recipe](model)
+
+    def step() -> None:
+        plain.before_gradient()
+        plain.step()
+
+    return step
+
+
 def compare(recipe: str, layers: int, width: int, steps: int) -> str:
     torch.manual_seed(0)
     model = build_model(recipe, 50304 * layers // 12, layers, width, head_dim=64)
     twin = copy.deepcopy(model)
-    contestants: list[PlainOptimizer | ShardedOptimizer] = [
-        PlainOptimizer(recipe, twin),
-        build_optimizer(recipe, model),
-    ]
+    ours_step, plain_step = build_optimizer(recipe, model).step, plain_stepper(recipe, twin)
     seconds: list[list[float]] = [[], []]
     for _ in range(steps + 1):
         give_gradients(model, twin)
-        for optimizer, times in zip(contestants, seconds, strict=True):
+        for step, times in zip((plain_step, ours_step), seconds, strict=True):
             start = time.perf_counter()
-            optimizer.step()
+            step()
             times.append(time.perf_counter() - start)
     plain, ours = (times[1:] for times in seconds)
     ratios = [slow / fast for slow, fast in zip(plain, ours, strict=True)]
@@ -53,7 +64,7 @@ def compare(recipe: str, layers: int, width: int, steps: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipes", nargs="+", choices=PUBLISHED_STEPS)
+    parser.add_argument("recipes", nargs="+", choices=[*PUBLISHED_STEPS, *PLAIN_BEST])
     parser.add_argument("--layers", type=int, default=2, help="12 is the whole model")
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--steps", type=int, default=10)

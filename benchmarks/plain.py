@@ -1,4 +1,4 @@
-"""The five recipes written the obvious way: one matrix at a time, on one process, in the weights' dtype.
+"""The first five recipes written the obvious way: one matrix at a time, on one process, in the weights' dtype.
 
 It shares no code with `optimizers`, so it serves as the benchmark's baseline and as the tests' oracle.
 `contra-soft` is computed as record 20 does: the iteration twice, and a Gram matrix for each norm.
@@ -46,6 +46,20 @@ def kind_of(name: str) -> str:
     if name.endswith(("bias", "gains")):
         return "vector"
     return {"embed.weight": "embed", "proj.weight": "head"}.get(name, "hidden")
+
+
+def update_plain_bases(state: dict[str, Any], grad: Tensor, t: int, period: int) -> None:
+    for axis, (side, g) in enumerate((("L", grad), ("R", grad.T))):
+        if t == 0:
+            state[side], state["V"] = 0.1 * g @ g.T, torch.zeros_like(grad)
+            state["Q" + side] = torch.linalg.eigh(state[side]).eigenvectors.flip(1)
+            continue
+        state[side].lerp_(g @ g.T, 0.1)
+        if t % period == 0:
+            q = state["Q" + side]
+            order = (q.T @ state[side] @ q).diagonal().argsort(descending=True, stable=True)
+            state["V"] = state["V"].index_select(axis, order)
+            state["Q" + side] = torch.linalg.qr(state[side] @ q[:, order]).Q
 
 
 class PlainOptimizer:
@@ -112,7 +126,7 @@ class PlainOptimizer:
         if self.recipe == "contra-soft":
             if ".mlp." in name or ".v." in name:
                 m = self.soap(state, m, *((0.95, 0.55) if ".v." in name else (1, 0)))
-                self.update_soap(state, grad)
+                update_plain_bases(state, grad, self.t, period=10)
             return self.normuon_and_floor(state, aspect * self.contra_to_soft(m), weight, s_norm, 0.3825)
         polar = plain_iterates(m / (m.norm() + 1e-7))[-1]
         if self.recipe != "contra":
@@ -148,7 +162,6 @@ class PlainOptimizer:
 
     def soap(self, state: dict[str, Any], m: Tensor, blend: float, floor: float) -> Tensor:
         if self.t == 0:
-            state["V"] = torch.zeros_like(m)
             return m
         p = state["QL"].T @ m @ state["QR"]
         d = state["V"].lerp_(p.square(), 0.1).clamp(min=1e-16).sqrt()
@@ -156,19 +169,6 @@ class PlainOptimizer:
             d = d.maximum(floor * d.square().mean().sqrt())
         n = m.lerp(state["QL"] @ (p / d) @ state["QR"].T, blend)
         return n * (s_norm(m) / s_norm(n).clamp(min=1e-10))
-
-    def update_soap(self, state: dict[str, Any], grad: Tensor) -> None:
-        for axis, (side, g) in enumerate((("L", grad), ("R", grad.T))):
-            if self.t == 0:
-                state[side] = 0.1 * g @ g.T
-                state["Q" + side] = torch.linalg.eigh(state[side]).eigenvectors.flip(1)
-                continue
-            state[side].lerp_(g @ g.T, 0.1)
-            if self.t % 10 == 0:
-                q = state["Q" + side]
-                order = (q.T @ state[side] @ q).diagonal().argsort(descending=True, stable=True)
-                state["V"] = state["V"].index_select(axis, order)
-                state["Q" + side] = torch.linalg.qr(state[side] @ q[:, order]).Q
 
     def precondition(self, name: str, grad: Tensor) -> Tensor:
         state, blocks = self.state[name], 4 if "mlp.proj" in name else 1

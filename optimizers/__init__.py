@@ -4,26 +4,46 @@ from typing import get_args
 
 from torch import nn
 
-from optimizers.backends import NS12, Iteration
+from optimizers.backends import NS5, NS12, Iteration
 from optimizers.checks import RecipeError, check_choice, check_counts
 from optimizers.engine.fit import check_fit
 from optimizers.engine.optimizer import ShardedOptimizer
-from optimizers.inits import default_init, normal_init
+from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
 from optimizers.recipe import Group, Recipe
 from optimizers.recipes import RECIPE_NAMES, load_recipe
-from optimizers.schedules import Clock, LinearCooldown, PowerCooldown, Ramp, Schedule, Setting, Warmup
-from optimizers.stage import Backend, Stage, State, Step
-from optimizers.stages.moments import Adam, Nesterov, NorMuon
+from optimizers.schedules import (
+    Clock,
+    Knots,
+    LinearCooldown,
+    PowerCooldown,
+    Ramp,
+    Schedule,
+    Setting,
+    Span,
+    Switch,
+    Warmup,
+)
+from optimizers.stage import Backend, Stage, State, Step, when
+from optimizers.stages.eigenbasis import Anneal, Eigenbasis
+from optimizers.stages.moments import Adam, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
 from optimizers.stages.newton import Newton
-from optimizers.stages.sizes import Aspect, Decay, Floor
+from optimizers.stages.power import Power
+from optimizers.stages.radius import CautiousDecay, RadialBrake, RadiusPin, RowFloor, RowGains
+from optimizers.stages.shampoo import Residual, Shampoo
+from optimizers.stages.sizes import Aspect, Decay, Floor, RootWidth
 from optimizers.stages.soap import Soap
 from optimizers.stages.spectral import Contra, ContraToSoft, Spectral
+from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
+from optimizers.stages.trust import TrustGate
 
 __all__ = [
-    "NS12", "RECIPE_NAMES", "Adam", "Aspect", "Backend", "Clock", "Contra", "ContraToSoft", "Decay", "Floor", "Group",
-    "Iteration", "LinearCooldown", "Nesterov", "Newton", "NorMuon", "PowerCooldown", "Ramp", "Recipe", "RecipeError",
-    "Schedule", "Setting", "ShardedOptimizer", "Soap", "Spectral", "Stage", "State", "Step", "Warmup",
-    "build_optimizer", "default_init", "load_recipe", "normal_init",
+    "NS5", "NS12", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Backend", "CautiousDecay", "Clock", "Contra",
+    "ContraToSoft", "Decay", "Eigenbasis", "Floor", "Group", "Iteration", "Knots", "LinearCooldown", "Lookahead",
+    "MasterCopy", "Nesterov", "Newton", "NorMuon", "Power", "PowerCooldown", "RadialBrake", "RadiusPin", "Ramp",
+    "Recipe", "RecipeError", "Residual", "RootWidth", "RoundedMoments", "RowFloor", "RowGains", "Schedule", "Setting",
+    "Shampoo", "ShardedOptimizer", "Soap", "Span", "Spectral", "Stage", "State", "Step", "SummedNesterov", "Switch",
+    "TailAverage", "TrustGate", "TwoMemories", "Warmup", "build_optimizer", "default_init", "load_recipe",
+    "normal_init", "signed_gains_init", "uniform_init", "when",
 ]  # fmt: skip
 
 

@@ -43,6 +43,7 @@ class Iteration:
 
 
 NS12 = Iteration(2, -1.5, 0.5, count=12)
+NS5 = Iteration(3.4445, -4.775, 2.0315, count=5)
 
 
 class Space:

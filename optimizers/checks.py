@@ -12,7 +12,7 @@ def check_decay_rates(owner: object, *rates: object) -> None:
         raise RecipeError(f"{owner}: a decay rate must be at least 0 and below 1")
 
 
-def check_counts(**counts: int) -> None:
+def check_counts(**counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise RecipeError(f"{name} must be a whole number of at least 1, not {count!r}")

@@ -1,7 +1,9 @@
 """Initial weights for the benchmark's model."""
 
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 @torch.no_grad()
@@ -28,3 +30,36 @@ def normal_init(model: nn.Module) -> None:
         if isinstance(layer, nn.Linear) and not path.endswith("proj"):
             layer.weight.normal_(std=(0.33 / layer.in_features) ** 0.5)
             layer.bias.zero_()
+
+
+def paired_signs(width: int, head: int) -> tuple[Tensor, Tensor]:
+    """For each head, a count drawn nearer to half than chance would: of plus signs in one, and minus in the other."""
+    drawn = torch.randint(2, (width // head, head)).sum(1, keepdim=True)
+    count = ((drawn + head / 2) / 2).round()
+    first, second = (torch.where(torch.rand(len(count), head).argsort(1) < count, 1, -1).flatten() for _ in range(2))
+    return first, -second
+
+
+@torch.no_grad()
+def signed_gains_init(model: nn.Module) -> None:
+    """As `default_init`, but block l's fc is times 1 − 0.3·l/(layers − 1), and its gains are 1 ∓ s/8 for signs s.
+
+    Blocks 0 to 5 draw their signs freely, and the later ones in pairs.
+    """
+    default_init(model)
+    blocks: list[Any] = list(model.get_submodule("blocks").children())
+    width = len(blocks[0].norm1.gains)
+    signs = [2 * torch.randint(2, (width,)) - 1 for _ in blocks[:6]]
+    for block in blocks[6::2]:
+        signs += paired_signs(width, block.attn.head_dim)
+    for depth, (block, sign) in enumerate(zip(blocks, signs, strict=False)):
+        block.mlp.fc.weight.mul_(1 - 0.3 * depth / max(len(blocks) - 1, 1))
+        block.norm1.gains.copy_(1 - sign / 8)
+        block.norm2.gains.copy_(1 + sign / 8)
+
+
+@torch.no_grad()
+def uniform_init(model: nn.Module) -> None:
+    """For the older model: every weight uniform in ±in^(−1/2)."""
+    for weight in model.parameters():
+        weight.uniform_(-(weight.size(1) ** -0.5), weight.size(1) ** -0.5)

@@ -9,13 +9,15 @@ from optimizers.checks import RecipeError
 from optimizers.recipe import Recipe
 
 GROUP_NAMES = [
-    (r"^blocks\.\*", "hidden"),
     (r"^proj\.weight$", "head"),
-    (r"^\*(?=\.(bias|gains)$)", "vectors"),
-    (r"^\*$", "all"),
-    (r"\.weight$|\.?\*|[^\w.]", ""),
+    (r"\.weight$", ""),
+    (r"^blocks\.(\d+)(.*)", r"blocks\2.block\1"),
+    (r"^blocks", "hidden"),
+    (r"^\*(?=.*\.(bias|gains)$)", "vectors"),
+    (r"\.?\*|[^\w.]", ""),
     (r"^\.", ""),
 ]
+WHOLE_RECIPE = ("steps", "scored_at", "validated_finely_from", "init")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def with_fields(entry: Entry) -> Iterator[Entry]:
 
 
 def list_entries(recipe: Recipe) -> list[Entry]:
-    found = [Entry("", key, getattr(recipe, key), (key,), key == "scored_at") for key in ("steps", "scored_at", "init")]
+    found = [Entry("", key, getattr(recipe, key), (key,), key not in ("steps", "init")) for key in WHOLE_RECIPE]
     for pattern, label in group_names(recipe).items():
         group = recipe.groups[pattern]
         found += with_fields(Entry(label, "lr", group.lr, ("groups", pattern, "lr")))

@@ -65,6 +65,11 @@ def frobenius(x: Tensor) -> Tensor:
     return row_norms(row_norms(x).mT)
 
 
+def inner(x: Tensor, y: Tensor) -> Tensor:
+    """⟨X, Y⟩"""
+    return (x * y).sum(-1, keepdim=True).sum(-2, keepdim=True)
+
+
 def schatten4(x: Tensor) -> Tensor:
     """S(X) = sqrt(‖XXᵀ‖), a tighter bound on the largest singular value than ‖X‖."""
     return frobenius(small_gram(x)).sqrt()

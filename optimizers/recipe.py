@@ -33,6 +33,8 @@ class Recipe:
     init: Callable[[nn.Module], None]
     groups: Mapping[str, Group]  # by a shell pattern of parameter names; the first that matches wins
     scored_at: int | None = None  # the last step, if not given
+    validated_finely_from: int | None = None  # every 5 steps
+    older_model: bool = False  # Track 1's record 4, with the gradient of the mean loss
 
     def __post_init__(self) -> None:
         check_counts(steps=self.steps)
@@ -57,9 +59,17 @@ class Recipe:
         return self.overrides("measurement")
 
     @cached_property
+    def prepares(self) -> bool:
+        return self.overrides("prepare_due")
+
+    @cached_property
+    def branches(self) -> bool:
+        return self.overrides("branches_on")
+
+    @cached_property
     def refreshes(self) -> bool:
         return self.overrides("refresh_due")
 
     @cached_property
     def evaluates_other_weights(self) -> bool:
-        return self.overrides("evaluated")
+        return self.overrides("evaluated") or self.overrides("unshifted")

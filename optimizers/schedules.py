@@ -6,6 +6,7 @@ every milestone moves in proportion and every curve keeps its shape.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from optimizers.checks import RecipeError
@@ -124,3 +125,53 @@ class Warmup(Schedule):
 
     def scaled(self, factor: float) -> Schedule:
         return replace(self, setting=times(self.setting, factor))
+
+
+@dataclass(frozen=True)
+class Knots(Schedule):
+    """Straight lines through the (step, value) points, and flat outside them."""
+
+    points: tuple[tuple[float, float], ...]
+
+    def __post_init__(self) -> None:
+        if not self.points or any(one[0] >= other[0] for one, other in pairwise(self.points)):
+            raise RecipeError(f"{self} needs points whose steps rise")
+
+    def at(self, clock: Clock) -> float:
+        for (start, first), (end, last) in pairwise(self.points):
+            if clock.now < end:
+                return first + max(clock.now - start, 0) / (end - start) * (last - first)
+        return self.points[-1][1]
+
+    def scaled(self, factor: float) -> Schedule:
+        return Knots(tuple((step, times(value, factor)) for step, value in self.points))
+
+
+@dataclass(frozen=True)
+class Switch(Schedule):
+    """`before` until step `at_step`, and `after` from then on."""
+
+    before: Setting
+    after: Setting
+    at_step: float
+
+    def at(self, clock: Clock) -> float:
+        return value_at(self.before if clock.now < self.at_step else self.after, clock)
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, before=times(self.before, factor), after=times(self.after, factor))
+
+
+@dataclass(frozen=True)
+class Span(Schedule):
+    """1 for start ≤ t < end, and 0 otherwise: a phase, for a stage's `during`."""
+
+    start: float
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.end is not None and self.end <= self.start:
+            raise RecipeError(f"{self} must end after it starts")
+
+    def at(self, clock: Clock) -> float:
+        return float(self.start <= clock.now and (self.end is None or clock.now < self.end))

@@ -1,9 +1,10 @@
 """What a stage is: mathematics on a stack of matrices `[count, out, in]`, with no idea of ranks or names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 State: TypeAlias = dict[str, Tensor]
@@ -14,14 +15,31 @@ Backend: TypeAlias = Literal["bfloat16", "float32", "eigen"]
 class Step:
     """What the stages of one stack share during one step. Tensors are at least float32.
 
-    Stages change `state`, in place or by assignment, and change nothing else that they are given.
+    Stages change `state`, in place or by assignment, and change no other tensor that they are given.
     """
 
-    grad: Tensor  # G, summed over the ranks and touched by no stage
+    grad: Tensor  # G, summed over the ranks; after `Newton`, G·P
     weight: Tensor  # W before the step
     lr: Tensor
     state: State
     backend: Backend  # how Newton-Schulz iterates are evaluated
+    dtype: torch.dtype = torch.float32  # in which the weight is stored
+    notes: dict[str, Any] = field(default_factory=dict)  # for the later stages of this step
+    update: Tensor = field(init=False)  # U, by the time of `constrain`
+
+    def as_stored(self, x: Tensor) -> Tensor:
+        """X rounded to the weight's dtype. The compiler drops a cast to bf16 and back, so that is done on the bits."""
+        if self.dtype != torch.bfloat16:
+            return x.to(self.dtype).to(x.dtype)
+        bits = x.view(torch.int32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).view(torch.float32)
+
+
+def when(condition: Tensor | float, new: Tensor, old: Tensor) -> Tensor:
+    """`new` where the condition is not zero, chosen on the device if it is a tensor."""
+    if isinstance(condition, Tensor):
+        return new.where(condition != 0, old)
+    return new if condition else old
 
 
 class Probe(Protocol):
@@ -45,14 +63,19 @@ class Measurement(Protocol):
 class Stage:
     """One idea in an optimizer. Override what the idea needs; most need only `direction`.
 
-    A step is `W ← constrain(W − lr · direction(G))`, each applied for every stage in order. Those two
-    are compiled on a GPU. `absorb` and `refresh` are for rare work, and run eagerly before and after.
+    A step is `W ← constrain(W − lr · direction(G))`, each applied for every stage in order. That is
+    compiled on a GPU. Rare work runs eagerly, before or after it.
     """
 
     # Rows never meet and all state is [count, out, ...], so one matrix can be shared among ranks.
     rowwise: ClassVar[bool] = False
-    # State that is stored in the parameter's dtype between steps.
-    narrow_state: ClassVar[tuple[str, ...]] = ()
+    # Settings that stay Python numbers. Each of their values is a graph of its own, made in the warm-up.
+    branches_on: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def narrow_state(self) -> tuple[str, ...]:
+        """State that is stored in the parameter's dtype between steps."""
+        return ()
 
     def init_state(self, weight: Tensor) -> State:
         """Named tensors `[count, ...]`. The stages of a group can read each other's."""
@@ -61,8 +84,20 @@ class Stage:
     def direction(self, update: Tensor, step: Step) -> Tensor:
         return update
 
+    def map_back(self, update: Tensor, step: Step) -> Tensor:
+        """Undo a change of basis, after every `direction` and in reverse order."""
+        return update
+
     def constrain(self, weight: Tensor, step: Step) -> Tensor:
         """Map the new weight; `step.weight` is still the old one."""
+        return weight
+
+    def origin(self, weight: Tensor, state: State) -> Tensor:
+        """The weight that the step starts from, if the gradient was taken elsewhere. In reverse order."""
+        return weight
+
+    def unshifted(self, weight: Tensor, state: State) -> Tensor:
+        """The weight before this stage's `constrain` shifted it. In reverse order, before any `evaluated`."""
         return weight
 
     def evaluated(self, weight: Tensor, state: State) -> Tensor:
@@ -75,8 +110,14 @@ class Stage:
     def absorb(self, measured: Tensor, state: State) -> None:
         """Take in the stacked measurement, before a step on which it is due."""
 
+    def prepare_due(self, t: int) -> bool:
+        return False
+
+    def prepare(self, grad: Tensor, state: State) -> None:
+        """Work on the state with the gradient of step `t`, before that step, if `prepare_due(t)`."""
+
     def refresh_due(self, t: int) -> bool:
         return False
 
     def refresh(self, t: int, state: State) -> None:
-        """Work on the state after step `t`, if `refresh_due(t)`."""
+        """Work on the state after step `t`, if `refresh_due(t)`. On a GPU it overlaps the next forward pass."""

@@ -66,13 +66,14 @@ class Monitor:
             torch.cuda.synchronize()
         self.since = time.perf_counter()
 
-    def validated(self, step: int, loss: float) -> None:
+    def validated(self, step: int, losses: dict[str, float]) -> None:
         (last_step, last_seconds), self.last_validation = self.last_validation, (step, self.seconds)
         pace = 1000 * (self.seconds - last_seconds) / max(step - last_step, 1)
         times = f"train_time:{self.seconds:.3f}s step_avg:{pace:.2f}ms"
-        self.log(f"step:{step}/{self.plan.steps} val_loss:{loss:.5f} {times}")
-        if not math.isfinite(loss):
-            self.diverged(f"the validation loss is {loss} at step {step}")
+        fields = " ".join(f"{name}:{loss:.5f}" for name, loss in losses.items())
+        self.log(f"step:{step}/{self.plan.steps} {fields} {times}")
+        if not math.isfinite(losses["val_loss"]):
+            self.diverged(f"the validation loss is {losses['val_loss']} at step {step}")
 
     def diverged(self, what: str) -> NoReturn:
         self.log(f"Diverged: {what}")

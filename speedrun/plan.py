@@ -36,12 +36,16 @@ class Plan(Preset):
 
     def validates_at(self, step: int) -> bool:
         every = self.val_every if 10 * step < 9 * self.steps else self.val_every_late
+        if self.recipe.validated_finely_from:
+            is_fine = step * self.recipe.steps >= self.recipe.validated_finely_from * self.steps
+            every = 5 if is_fine else every
         return step % every == 0 or step in (self.scored_step, self.steps)
 
     def departures(self) -> list[str]:
         """The ways in which this run is not the benchmark."""
         found = {
             f"the preset is {self.preset}, not {BENCHMARK}": self.preset != BENCHMARK,
+            "the model is that of Track 1's record 4": self.recipe.older_model,
             "the data is not FineWeb": str(self.data) != "FineWeb",
             "the activations are not bf16": not self.bf16,
         }

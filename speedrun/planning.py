@@ -9,7 +9,7 @@ from typing import Any
 
 from optimizers import load_recipe
 from optimizers.changes import apply_changes
-from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
 from speedrun.dataset import Dataset, assume_fineweb, find_python_text, find_shards, fineweb_shards_for
 from speedrun.machine import check_compiler, check_gpu_generation, choose_device
 from speedrun.plan import Plan
@@ -32,6 +32,13 @@ def usual_preset(device: str) -> str:
     return BENCHMARK if device == "cuda" else "tiny"
 
 
+def older_sizes(preset: Preset, dataset: Dataset) -> dict[str, int]:
+    """Track 1's record 4 has narrower heads, does not pad GPT-2's vocabulary, and validates every 100 steps."""
+    gpt2, every = VOCABULARIES["gpt2"], min(preset.val_every, 100)
+    vocab_size = gpt2.end_of_text + 1 if dataset.vocab_size == gpt2.padded_size else dataset.vocab_size
+    return {"head_dim": min(preset.head_dim, 64), "vocab_size": vocab_size, "val_every": every, "val_every_late": every}
+
+
 def make_plan(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Plan:
     written = load_recipe(options.recipe)
     recipe = apply_changes(written, options.set)
@@ -45,6 +52,8 @@ def make_plan(options: Namespace, device: str, default_data: Callable[[int, Pres
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
     chosen: dict[str, Any] = {"steps": steps, "micro_batch": options.micro_batch or preset.micro_batch}
+    if recipe.older_model:
+        chosen |= older_sizes(preset, dataset)
     return Plan(
         **asdict(preset) | dataset._asdict() | chosen,
         recipe=recipe,

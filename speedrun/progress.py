@@ -38,9 +38,9 @@ class ProgressMonitor(Monitor):
         self.bar.close()
         super().diverged(what)
 
-    def validated(self, step: int, loss: float) -> None:
-        super().validated(step, loss)
-        self.losses[step] = loss
+    def validated(self, step: int, losses: dict[str, float]) -> None:
+        super().validated(step, losses)
+        self.losses[step] = loss = losses["val_loss"]
         if self.ranks.rank == 0 and step == 0:
             every = 0.5 if sys.stderr.isatty() else 10  # a file keeps each redraw
             self.bar = tqdm(total=self.plan.steps, bar_format=PROGRESS_FORMAT, mininterval=every, leave=False)

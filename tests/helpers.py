@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.plain import PUBLISHED_STEPS
 from speedrun.cli import run_speedrun
 from speedrun.options import trainer_parser
 from speedrun.planning import plan_run
@@ -18,6 +19,8 @@ from speedrun.sources import PythonText
 from train_gpt import build_model
 
 ROOT = Path(__file__).parent.parent
+# Those that the plain optimizer holds; the best two have their own, and the rest are made of the same stages.
+FIRST_RECIPES = tuple(PUBLISHED_STEPS)
 TOY = {"vocab_size": 37, "num_layers": 2, "model_dim": 16, "head_dim": 8}
 
 
@@ -49,7 +52,7 @@ def seeded_gradients(model, step, scale=1.0):
 
 def synthetic_step(model, optimizer, step, scale=1.0, rank=0, ranks=1):
     """Real activations, but given gradients, so that errors do not feed back. The ranks' shares differ."""
-    if (step + 1) % 64 == 0:
+    if (step + 1) % 32 == 0:
         model(*(part.tensor_split(ranks)[rank] for part in toy_batch(step))).backward()
     for parameter, grad in zip(model.parameters(), seeded_gradients(model, step, scale), strict=True):
         parameter.grad = grad / ranks + (rank - (ranks - 1) / 2) * grad.flip(0)

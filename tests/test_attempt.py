@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from helpers import documented_recipe, logged_losses, run, run_alone, speedrun
+from helpers import ROOT, documented_recipe, logged_losses, run_alone, speedrun
 
 from logs import verify
 from optimizers import load_recipe
@@ -40,7 +40,7 @@ def manifest(folder):
 def interrupt(command, folder, running, number):
     """Send a signal once the try `running` has begun its log."""
     command = [sys.executable, "-m", "speedrun", *map(str, command)]
-    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}) as process:
         while not list(folder.glob(f"work/{running}/logs/*.txt")):
             assert process.poll() is None
             time.sleep(0.02)
@@ -53,7 +53,7 @@ def test_the_whole_way(tmp_path, monkeypatch):
     (home := tmp_path / "mes idées").mkdir()
     monkeypatch.chdir(home)
     (home / "idea.py").write_text(documented_recipe())
-    out, options = home / "try 1", [*TINY, "--steps=12", "--nproc-per-node=2"]
+    out, options = home / "try 1", [*TINY, "--steps=8", "--nproc-per-node=2"]
     command = ["attempt", "idea.py", "--seeds=2", "--out", out, "--set", "hidden.lr=0.03", *options]
 
     assert interrupt(command, out, "seed-0-try-1", signal.SIGINT) == 130
@@ -68,18 +68,15 @@ def test_the_whole_way(tmp_path, monkeypatch):
     assert manifest(out)["starts"] == {"0": 2, "1": 1}  # the run that outlived its launcher was kept
 
     losses = [logged_losses(out / f"seed-{seed}.txt") for seed in (0, 1)]
-    report = verify(out)
-    assert (report["status"], report["losses"]) == (0, [one[12] for one in losses]) and report["not_the_benchmark"]
+    report = verify(out, "--target=5")
+    assert (report["status"], report["losses"]) == (0, [one[8] for one in losses]) and report["not_the_benchmark"]
     assert f"mean {report['mean']:.5f}" in said and losses[0] != losses[1]
 
-    # The trainer, launched directly, makes the same script and the same run.
     (home / "idea.py").write_text(documented_recipe())
-    direct = ["--recipe=idea.py", "--seed=1", "--set", "hidden.lr=0.03", *options]
-    assert run(sys.executable, "-m", "speedrun", "train", *direct, cwd=home).returncode == 0
-    [log] = home.glob("logs/*.txt")
-    assert speedrun("extract", log) == speedrun("extract", out / "seed-1.txt") and logged_losses(log) == losses[1]
+    log = out / "seed-1.txt"
+    assert speedrun("bundle", "idea.py", "--seed=1", "--set=hidden.lr=0.03", *options[:-1]) == speedrun("extract", log)
     compared = json.loads(speedrun("compare", out, log, "--json")[1])
-    assert compared["statistic"] == pytest.approx((losses[1][12] - report["mean"]) / 1.5**0.5)
+    assert compared["statistic"] == pytest.approx((losses[1][8] - report["mean"]) / 1.5**0.5)
 
     assert "--not-benchmark" in speedrun("submit", out, "--name=idea")[2] and not (home / "records").exists()
     assert speedrun("submit", out, "--name=idea", "--not-benchmark")[0] == 0

@@ -6,11 +6,12 @@ import re
 import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import documented_recipe, logged_losses, on_ranks, run_alone, speedrun, toy_plan
+from helpers import documented_recipe, logged_losses, on_ranks, run, run_alone, speedrun, toy_plan
 
 import train_gpt
 from optimizers import RECIPE_NAMES
@@ -119,44 +120,60 @@ def log_of(plan, trainer=train_gpt, script="# source"):
     return monitor.path
 
 
-def cases(folder):
-    built_in = {name: ["--recipe", name] for name in RECIPE_NAMES}
-    return built_in | {"file": ["--recipe", folder / "idea.py", "--set", "Block.share=Ramp(0.3, 0, end=3000)"]}
+def short_plan(name, folder):
+    if name == "file":
+        (folder / "idea.py").write_text(AWKWARD_RECIPE)
+        (folder / "neighbour.py").write_text(NEIGHBOUR)
+    options = ["--recipe", folder / "idea.py", "--set", "Block.share=Ramp(0.3, 0, end=3000)"]
+    options = options if name == "file" else ["--recipe", name, *["--set=Newton.period=4"] * ("newton" in name)]
+    return toy_plan(*options, "--steps=17", "--log-dir", folder / name)
 
 
 def train_from_the_modules(folder):
-    plans = {
-        name: toy_plan(*options, "--steps=70", "--log-dir", folder / name) for name, options in cases(folder).items()
-    }
-    return [str(log_of(plan, script=write_script(plan))) for plan in plans.values()]
+    plan = short_plan(os.environ["RECIPE"], folder)
+    return str(log_of(plan, script=write_script(plan)))
 
 
-def test_every_log_holds_a_script_that_logs_the_same_losses_on_its_own(tmp_path):
-    (tmp_path / "idea.py").write_text(AWKWARD_RECIPE)
-    (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
-    on_ranks(2, train_from_the_modules, tmp_path)
-    finals = set()
-    for name in cases(tmp_path):
-        [log] = (tmp_path / name).iterdir()
-        status, script, _ = speedrun("extract", log)
-        again = run_alone(script, tmp_path / f"{name}-again")
-        assert status == 0 and speedrun("extract", again)[1] == script
-        assert results(again) == results(log) and len(results(log)) >= 3, name
-        finals.add(results(log)[-1])
-    assert len(finals) == 6
-    assert "Soap" not in script and "NO_SUCH_VARIABLE" not in script and str(tmp_path) not in script
+@pytest.mark.parametrize("name", ["file", *(pytest.param(name, marks=pytest.mark.slow) for name in RECIPE_NAMES)])
+def test_a_logs_script_logs_the_same_losses_under_torchrun(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("RECIPE", name)
+    log = Path(on_ranks(2, train_from_the_modules, tmp_path)[0])
+    status, script, _ = speedrun("extract", log)
+    again = run_alone(script, tmp_path / "again")
+    assert status == 0 and speedrun("extract", again)[1] == script
+    assert results(again) == results(log) and len(results(log)) >= 2
+    assert all(text not in script for text in ("def unused", "NO_SUCH_VARIABLE", str(tmp_path)))
+
+
+def test_the_script_of_every_recipe_logs_the_same_losses_without_the_project(tmp_path):
+    """All in one process, which saves starting torch for each."""
+    logs = {}
+    for name in RECIPE_NAMES:
+        logs[name] = log_of(plan := short_plan(name, tmp_path), script=write_script(plan))
+        (logs[name].parent / "script.py").write_text(speedrun("extract", logs[name])[1])
+    driver = """import os, runpy, sys
+sys.modules.update(optimizers=None, speedrun=None, train_gpt=None)
+for folder in sys.argv[1:]:
+    os.chdir(folder)
+    runpy.run_path("script.py", run_name="__main__")"""
+    done = run(sys.executable, "-c", driver, *(log.parent for log in logs.values()))
+    assert done.returncode == 0, done.stderr
+    for log in logs.values():
+        assert [results(again) for again in log.parent.glob("logs/*.txt")] == [results(log)]
+    assert len({results(log)[-1] for log in logs.values()}) == len(RECIPE_NAMES)
 
 
 def results(log):
-    return re.findall(r"step:\d+/\d+ val_loss:\S+", log.read_text().rpartition("=" * 100)[2])
+    return re.findall(r"step:\d+/\d+ val_loss:.*(?= train_time)", log.read_text().rpartition("=" * 100)[2])
 
 
-@pytest.mark.parametrize("name", ["muon", "contra-soft", "newton"])
+@pytest.mark.parametrize("name", ["muon", "newton-frontier", "gpt2-muon"])
 def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatch, name):
     """Its CUDA calls are the only branch left in it, so with those stubbed it runs on CPU tensors."""
-    plan = replace(toy_plan("--recipe", name, "--steps=66", "--bf16", "--log-dir", tmp_path), device="cuda")
+    plan = replace(short_plan(name, tmp_path), bf16=True, device="cuda")
     (tmp_path / "script.py").write_text(write_script(plan))
     wanted = logged_losses(log_of(plan))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
     event = SimpleNamespace(synchronize=lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
@@ -164,7 +181,7 @@ def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatc
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     script = SimpleNamespace(**runpy.run_path(str(tmp_path / "script.py")))
     found = logged_losses(log_of(replace(script.PLAN, log_dir=tmp_path), script))
-    assert found == pytest.approx(wanted, abs=0.05 if name == "contra-soft" else 2e-3)
+    assert found == pytest.approx(wanted, abs=2e-3)
 
 
 def defined_in(script):
@@ -174,6 +191,7 @@ def defined_in(script):
 def test_a_script_holds_only_what_its_run_uses():
     muon, newton = (speedrun("bundle", name)[1] for name in ("muon", "newton"))
     unused = {"Soap", "Contra", "Ramp", "EigenSpace", "PythonText", "state_dict", "refresh", "evaluated", "load_recipe"}
+    unused |= {"OlderGPT", "Background", "origin", "map_back", "prepare", "set_branches", "as_stored"}
     assert not (defined_in(muon) | defined_in(newton)) & unused
     assert {"Newton", "Probes", "absorb"} <= defined_in(newton) - defined_in(muon)
     assert "Aspect" not in speedrun("bundle", "muon", "--set", "Aspect=off")[1].replace("Aspect=off", "")

@@ -5,7 +5,7 @@ import sysconfig
 
 import pytest
 import torch
-from helpers import ROOT, logged_losses, run
+from helpers import ROOT, logged_losses, run, speedrun
 
 from speedrun import hub, launch, planning
 from speedrun.cli import run_speedrun
@@ -36,6 +36,7 @@ def test_from_text_to_a_log_in_another_directory(tmp_path):
     losses = logged_losses(log)
     assert done.stdout.splitlines()[-2:] == [f"Final validation loss: {losses[4]:.5f}", f"Log: logs/{log.name}"]
     assert "world_size 2" in done.stdout and "vocab_size=320" in done.stdout
+    assert speedrun("extract", log) == speedrun("bundle", "--preset=tiny", *options[:2], home / "s h", *options[3:])
     assert all(word in done.stderr for word in ("left", "loss", "tokens/s"))
 
     assert not run(sys.executable, ROOT / "train_gpt.py", *options, "--log-dir=plain", cwd=home).returncode

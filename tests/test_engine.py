@@ -1,10 +1,11 @@
 """The engine in one process."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import distance, seeded_gradients, synthetic_step, toy_batch, toy_model, weights_of
+from helpers import FIRST_RECIPES, distance, seeded_gradients, synthetic_step, toy_batch, toy_model, weights_of
 from torch.testing import assert_close
 
 from optimizers import RECIPE_NAMES, RecipeError, build_optimizer
@@ -30,7 +31,7 @@ def give_gradients(model, step):
         parameter.grad = grad
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", [*FIRST_RECIPES, "soap-muon", "newton-frontier"])
 def test_a_saved_run_goes_on_bit_for_bit(recipe):
     model, optimizer = trained(recipe, 63)
     file = io.BytesIO()
@@ -85,7 +86,9 @@ def test_state_that_does_not_fit_is_refused_whole():
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-@pytest.mark.parametrize(("recipe", "steps"), [("contra-soft", 0), ("contra-soft", 10), ("newton", 63)])
+@pytest.mark.parametrize(
+    ("recipe", "steps"), [("contra-soft", 0), ("contra-soft", 10), ("newton", 63), ("frontier", 32)]
+)
 def test_a_bad_gradient_changes_nothing_even_on_a_refresh(recipe, steps, poison):
     model, optimizer = trained(recipe, steps)
     weights, state = weights_of(model), optimizer.state_dict()["state"]
@@ -103,7 +106,7 @@ def test_a_bad_gradient_changes_nothing_even_on_a_refresh(recipe, steps, poison)
 def test_a_parameter_with_no_gradient_is_left_alone_and_its_stack_is_not(recipe):
     (model, optimizer), (twin, twin_optimizer) = trained(recipe, 10), trained(recipe, 10)
     weights, state = weights_of(model), optimizer.state_dict()["state"]
-    idle = ["blocks.0.attn.k.weight", "blocks.0.mlp.fc.weight", "norm1.gains"]
+    idle = {"blocks.0.attn.k.weight", "blocks.0.mlp.fc.weight", "norm1.gains"} & weights.keys()
     give_gradients(model, 10)
     for name in idle:
         model.get_parameter(name).grad = None
@@ -161,7 +164,7 @@ def test_a_failed_eigendecomposition_is_reported_and_survived(monkeypatch):
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", ["contra", "contra-soft", "newton"])  # between them, all of `adamw` and `muon`
 def test_after_warm_up_nothing_is_compiled_and_the_weights_are_the_eager_ones(recipe, graphs):
     model = toy_model(recipe, num_layers=1)
     optimizer = build_optimizer(recipe, model, 70, compiled=True)
@@ -174,7 +177,7 @@ def test_after_warm_up_nothing_is_compiled_and_the_weights_are_the_eager_ones(re
     assert_close(weights_of(model), weights_of(trained(recipe, 70)[0]))
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", [*FIRST_RECIPES, "soap-muon", "frontier", "gpt2-muon"])
 def test_an_ordinary_step_at_full_size_never_reads_the_device(recipe):
     """A meta tensor has no values, so any read by the host raises."""
     with torch.device("meta"):
@@ -183,7 +186,8 @@ def test_an_ordinary_step_at_full_size_never_reads_the_device(recipe):
     optimizer = build_optimizer(recipe, model)
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter)
-    optimizer.t = 1
+    optimizer.t, optimizer.overlaps = 2201, True
+    optimizer.background = SimpleNamespace(start=lambda _: None, wait=lambda: None)  # a GPU's refresh may wait, there
     optimizer.step()
-    assert optimizer.t == 2
+    assert optimizer.t == 2202
     assert {bucket.backend for bucket in optimizer.buckets.values()} == {"bfloat16"}

@@ -12,10 +12,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from optimizers import RECIPE_NAMES, build_optimizer
+from optimizers import build_optimizer
 from optimizers.ranks import Ranks
 from train_gpt import build_model
 
+RECIPES = ("contra", "contra-soft", "newton", "frontier")
 SAVED_AT, STEPS = 60, 66  # between them lie a refresh of SOAP and one of Newton-Muon
 
 
@@ -53,16 +54,16 @@ def awkward_steps():
 
 def rank_job(folder):
     saved = torch.load(folder / "saved.pt")
-    results = {recipe: go_on(recipe, saved[recipe], range(SAVED_AT, STEPS)) for recipe in RECIPE_NAMES}
+    results = {recipe: go_on(recipe, saved[recipe], range(SAVED_AT, STEPS)) for recipe in RECIPES}
     return results | {"awkward": awkward_steps()}
 
 
 def test_three_ranks_go_on_from_one_rank_as_it_would(tmp_path):
     """Three divides neither the matrices nor the rows of the embedding, and some rank owns none of a kind."""
-    saved = {recipe: go_on(recipe, None, range(SAVED_AT)) for recipe in RECIPE_NAMES}
+    saved = {recipe: go_on(recipe, None, range(SAVED_AT)) for recipe in RECIPES}
     torch.save(saved, tmp_path / "saved.pt")
     results, alone = on_ranks(3, rank_job, tmp_path), rank_job(tmp_path)
-    for recipe in RECIPE_NAMES:
+    for recipe in RECIPES:
         assert sum(result[recipe]["held"] for result in results) == alone[recipe]["held"]
         for result in results:
             assert_close(result[recipe]["weights"], alone[recipe]["weights"])

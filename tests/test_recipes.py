@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import distance, seeded_gradients, synthetic_step, toy_batch, toy_model, weights_of
+from helpers import FIRST_RECIPES, distance, seeded_gradients, synthetic_step, toy_batch, toy_model, weights_of
 
 from benchmarks.plain import PUBLISHED_STEPS, PlainOptimizer
-from optimizers import RECIPE_NAMES, Clock, Ramp, RecipeError, Warmup, build_optimizer, load_recipe
+from optimizers import Clock, Ramp, RecipeError, Warmup, build_optimizer, load_recipe
 from train_gpt import build_model
 
 
@@ -16,7 +16,7 @@ def assert_same_changes(model, twin, start, tolerance, skip=()):
 
 
 @pytest.mark.parametrize("backend", ["float32", "eigen"])
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", FIRST_RECIPES)
 def test_each_step_of_a_rescaled_run_equals_the_plain_one(recipe, backend):
     """In float64 and step by step, so that a schedule one step out or the wrong norm in NorMuon would show."""
     model, twin = toy_model(recipe, torch.float64, num_layers=1), toy_model(recipe, torch.float64, num_layers=1)
@@ -40,7 +40,7 @@ def share_first_bases(ours, plain):
             plain.state[name]["Q" + key] = basis
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", FIRST_RECIPES)
 def test_the_published_epsilons(recipe):
     """At this scale of gradient, Adam's ε, the bound's and SOAP's all change the step."""
     model, twin = toy_model(recipe, torch.float64), toy_model(recipe, torch.float64)
@@ -53,7 +53,7 @@ def test_the_published_epsilons(recipe):
     assert_same_changes(model, twin, start, 1e-5)
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", FIRST_RECIPES)
 def test_real_gradients_give_the_plain_losses(recipe):
     def losses(build):
         model = toy_model(recipe, num_layers=1)
@@ -84,7 +84,7 @@ def test_a_bf16_embedding_takes_the_step_of_fused_adamw():
     assert distance(model.embed.weight.detach(), twin) < 1e-3
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", FIRST_RECIPES)
 def test_initial_weights(recipe):
     torch.manual_seed(0)
     normal = recipe in ("muon", "newton")
@@ -104,7 +104,7 @@ def test_initial_weights(recipe):
 
 
 def test_published_lengths_and_scored_steps():
-    assert {name: load_recipe(name).steps for name in RECIPE_NAMES} == PUBLISHED_STEPS
+    assert {name: load_recipe(name).steps for name in FIRST_RECIPES} == PUBLISHED_STEPS
     scored = {name: load_recipe(name).scored_step(steps) for name, steps in PUBLISHED_STEPS.items()}
     assert scored == PUBLISHED_STEPS | {"newton": 3275, "contra-soft": 3030}
     assert [load_recipe("contra-soft").scored_step(steps) for steps in (1, 304, 6080)] == [1, 303, 6060]

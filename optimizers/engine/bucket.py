@@ -21,7 +21,7 @@ class BoundGroup:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.dials: list[tuple[Setting, Tensor]] = []
-        self.device = device
+        self.device, self.written = device, group.stages
         self.lr = self.new_dial(group.lr)
         self.stages = [copy.copy(stage) for stage in group.stages]
         for stage in self.stages:
@@ -32,6 +32,13 @@ class BoundGroup:
         dial = torch.zeros((), dtype=torch.float32, device=self.device)
         self.dials.append((setting, dial))
         return dial
+
+    def branch_values(self, clock: Clock) -> list[dict[str, Setting]]:
+        return [{key: value_at(getattr(stage, key), clock) for key in stage.branches_on} for stage in self.written]
+
+    def set_branches(self, clock: Clock) -> None:
+        for stage, values in zip(self.stages, self.branch_values(clock), strict=True):
+            vars(stage).update(values)
 
     def set_clock(self, clock: Clock) -> None:
         for setting, dial in self.dials:
@@ -77,10 +84,15 @@ def advance_stack(
 ) -> None:
     """W ← constrain(W − lr · direction(G)), in place. A matrix that is not live keeps its weight and state."""
     grad = widened(grad) if live is None else where_live(live, widened(grad), 0.0)
-    step = Step(grad, widened(weight), lr, check_out(state, live), backend)
+    step = Step(grad, widened(weight), lr, check_out(state, live), backend, weight.dtype)
+    for stage in reversed(stages):
+        step.weight = stage.origin(step.weight, step.state)
     update = grad
     for stage in stages:
         update = stage.direction(update, step)
+    for stage in reversed(stages):
+        update = stage.map_back(update, step)
+    step.update = update
     moved = step.weight.addcmul(update, lr, value=-1)
     for stage in stages:
         moved = stage.constrain(moved, step)
@@ -115,6 +127,12 @@ class Bucket:
                 stacked = torch.stack([measured[wanted][piece.name] for piece in self.stack.pieces])
                 self.change_state(partial(stage.absorb, stacked), live)
 
+    def prepare(self, t: int, live: Tensor | None) -> None:
+        for stage in self.group.stages:
+            if stage.prepare_due(t):
+                grad = widened(self.grad) if live is None else where_live(live, widened(self.grad), 0.0)
+                self.change_state(partial(stage.prepare, grad), live)
+
     def refresh(self, t: int, live: Tensor | None) -> None:
         for stage in self.group.stages:
             if stage.refresh_due(t):
@@ -125,8 +143,10 @@ class Bucket:
         change(state)
         check_in(self.state, state, live)
 
-    def show_evaluated(self) -> None:
+    def show_evaluated(self, raw: bool) -> None:
         weight, state = widened(self.weight), check_out(self.state, None)
-        for stage in self.group.stages:
+        for stage in reversed(self.group.stages):
+            weight = stage.unshifted(weight, state)
+        for stage in () if raw else self.group.stages:
             weight = stage.evaluated(weight, state)
         self.weight.copy_(weight)

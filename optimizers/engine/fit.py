@@ -1,11 +1,18 @@
 """Check that a recipe fits a model. It needs only shapes, so every rank comes to the same verdict."""
 
+from fnmatch import fnmatchcase
+
 import torch
 from torch import nn
 
 from optimizers.checks import RecipeError
 from optimizers.engine.bucket import widened
 from optimizers.recipe import Group, Recipe
+
+
+def trial_device(side: int) -> str:
+    """Where to try out shapes. The meta device costs no memory, but seconds to load."""
+    return "meta" if side > 512 else "cpu"
 
 
 def check_state(group: Group, weight: torch.Tensor) -> None:
@@ -26,7 +33,8 @@ def check_fit(recipe: Recipe, model: nn.Module) -> None:
         pattern = recipe.pattern_of(name)
         if pattern not in recipe.groups:
             raise RecipeError(f"no pattern of the recipe matches the parameter {name}")
-        unused = [other for other in unused if other != pattern]
+        # A general pattern may be left with nothing by a special one, as `blocks.*` is by `blocks.0` in one layer.
+        unused = [other for other in unused if other != pattern and not fnmatchcase(pattern, other)]
         if parameter.requires_grad:
             if parameter.ndim > 2:
                 raise RecipeError(f"{name} has the shape {list(parameter.shape)}; recipes take vectors and matrices")
@@ -34,4 +42,4 @@ def check_fit(recipe: Recipe, model: nn.Module) -> None:
     if unused:
         raise RecipeError(f"the recipe's pattern {unused[0]!r} is the first match of no parameter")
     for (group, shape), dtype in kinds.items():
-        check_state(group, torch.empty(3, *shape, dtype=dtype, device="meta"))
+        check_state(group, torch.empty(3, *shape, dtype=dtype, device=trial_device(max(shape))))

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from optimizers.checks import RecipeError
+from optimizers.engine.background import Background
 from optimizers.engine.bucket import BoundGroup, Bucket
 from optimizers.engine.lane import Lane, copy_pairs
 from optimizers.engine.layout import Stack, plan_lanes
@@ -52,6 +54,9 @@ class ShardedOptimizer:
         if self.recipe.measures:
             self.probes = Probes(model, groups)
             self.probes.arm(self.t)
+        if self.recipe.refreshes:
+            # On a CPU the forward pass needs the same cores, so there is nothing to gain.
+            self.background, self.overlaps = Background(self.device), self.device.type == "cuda"
 
     @property
     def eager_cpu(self) -> bool:
@@ -63,8 +68,13 @@ class ShardedOptimizer:
     @torch.no_grad()
     def step(self) -> None:
         """Sum the gradients over the ranks and update the weights. It leaves `.grad` as it is."""
+        clock = Clock(self.t, self.steps, self.recipe.steps)
+        if self.recipe.refreshes:
+            self.finish_refresh()
         for group in self.groups.values():
-            group.set_clock(Clock(self.t, self.steps, self.recipe.steps))
+            group.set_clock(clock)
+            if self.recipe.branches:
+                group.set_branches(clock)
         live = self.read_grads()
         if self.recipe.measures:
             self.measured = self.probes.collect(self.t, live)
@@ -82,6 +92,8 @@ class ShardedOptimizer:
             lane.start_gather()
         for lane in self.lanes:
             lane.write_weights()
+        if self.recipe.refreshes and self.overlaps:
+            self.background.start(partial(self.refresh_all, self.t, live))
         self.t += 1
         if self.recipe.measures:
             self.measured = {}
@@ -104,9 +116,20 @@ class ShardedOptimizer:
             mask = None  # a mask costs little in a compiled graph; on a CPU, looking at it costs less
         if self.recipe.measures:
             self.buckets[stack].absorb(self.measured, mask)
+        if self.recipe.prepares:
+            self.buckets[stack].prepare(self.t, mask)
         self.buckets[stack].step(mask)
-        if self.recipe.refreshes:
+        if self.recipe.refreshes and not self.overlaps:
             self.buckets[stack].refresh(self.t, mask)
+
+    def refresh_all(self, t: int, live: Tensor) -> None:
+        for stack, bucket in self.buckets.items():
+            bucket.refresh(t, live[self.positions[stack]])
+
+    def finish_refresh(self) -> None:
+        """Every method that needs to does so itself; a clock must too."""
+        if self.recipe.refreshes:
+            self.background.wait()
 
     def zero_grad(self) -> None:
         """Forget the backward passes since the last step."""
@@ -122,19 +145,27 @@ class ShardedOptimizer:
         else:
             backward()
         self.zero_grad()
-        self.step()  # with no gradients, every graph runs and every result is masked
-        self.t -= 1
+        now = self.t
+        for t in self.one_step_of_each_phase() if self.recipe.branches else [now]:
+            self.t = t
+            self.step()  # with no gradients, every graph runs and every result is masked
+        self.t = now
         if self.recipe.measures:
             self.probes.arm(self.t)
 
+    def one_step_of_each_phase(self) -> list[int]:
+        clocks = (Clock(t, self.steps, self.recipe.steps) for t in reversed(range(self.t, self.steps)))
+        phases = {repr([group.branch_values(clock) for group in self.groups.values()]): clock.t for clock in clocks}
+        return sorted(phases.values())
+
     @contextmanager
-    def evaluation(self) -> Iterator[None]:
-        """Within this block the model holds the weights that validation should see."""
+    def evaluation(self, raw: bool = False) -> Iterator[None]:
+        """Within this block the model holds the weights that validation should see or, if `raw`, no average of them."""
         if self.recipe.evaluates_other_weights:
             parameters = [parameter.detach() for parameter in self.parameters.values()]
             trained = [parameter.clone() for parameter in parameters]
             try:
-                self.show_evaluated()
+                self.show_evaluated(raw)
                 yield
             finally:
                 copy_pairs(parameters, trained)
@@ -142,16 +173,19 @@ class ShardedOptimizer:
             yield
 
     @torch.no_grad()
-    def show_evaluated(self) -> None:
+    def show_evaluated(self, raw: bool) -> None:
+        if self.recipe.refreshes:
+            self.finish_refresh()
         for lane in self.lanes:
             lane.read_weights()
             for stack in lane.own_stacks:
-                self.buckets[stack].show_evaluated()
+                self.buckets[stack].show_evaluated(raw)
             lane.start_gather()
             lane.write_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all state, by parameter name, on the CPU. Any number of ranks can load it."""
+        self.finish_refresh()
         state = gather_state(self.all_stacks(), self.buckets, self.ranks, self.device)
         return {"format": STATE_FORMAT, "t": self.t, "steps": self.steps, "state": state}
 
@@ -160,6 +194,7 @@ class ShardedOptimizer:
             raise RecipeError(f"the saved state has format {saved.get('format')}; this release reads {STATE_FORMAT}")
         if saved["steps"] != self.steps:
             raise RecipeError(f"the saved state is of a run of {saved['steps']} steps, not {self.steps}")
+        self.finish_refresh()
         scatter_state(saved["state"], self.all_stacks(), self.buckets.values())
         self.t = saved["t"]
         if self.recipe.measures:

@@ -14,27 +14,36 @@ from optimizers.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Published:
-    """A recipe's row in upstream's table of results."""
+class Listing:
+    """What a built-in recipe is, and the result that has been published for it, if any."""
 
-    record: int
-    steps: int
-    loss: float
-    runs: int
     idea: str
-    authors: str
+    source: str
+    steps: int | None = None
+    loss: float | None = None
+    runs: int | None = None
 
 
-PUBLISHED = {
-    "adamw": Published(2, 5625, 3.2790, 1, "AdamW everywhere", "@kellerjordan0"),
-    "muon": Published(36, 3250, 3.2787, 10, "Muon, the baseline", "@konstmish"),
-    "contra": Published(11, 3225, 3.2785, 16, "Muon with its top directions damped", "@nilin"),
-    "contra-soft": Published(
-        20, 3030, 3.2790, 30, "Contra-Muon fading into Soft-Muon, with SOAP", "Yash Pande, @nilin"
+UNTUNED = "unpublished, and untuned on the benchmark"
+PAPER = "Du and Su's paper, on Track 1's record 4"
+LISTINGS = {
+    "adamw": Listing("AdamW everywhere", "record 2, @kellerjordan0", 5625, 3.2790, 1),
+    "muon": Listing("Muon, the baseline", "record 36, @konstmish", 3250, 3.2787, 10),
+    "contra": Listing("Muon with its top directions damped", "record 11, @nilin", 3225, 3.2785, 16),
+    "contra-soft": Listing("Contra-Muon fading into Soft-Muon", "record 20, Yash Pande and @nilin", 3030, 3.2790, 30),
+    "newton": Listing("Muon after the inputs' inverse covariance", "record 15, @zhehangdu", 3275, 3.2785, 15),
+    "soap-muon": Listing("SOAP before Muon, lookahead and an average", "record 46, @ypwang61", 2690, 3.2783, 8),
+    "frontier": Listing(
+        "SOAP, Shampoo, row gains and an anchor", "a public claim, not known to be accepted", 2430, 3.27895, 16
     ),
-    "newton": Published(15, 3275, 3.2785, 15, "Muon after the inverse covariance of the inputs", "@zhehangdu"),
+    "gpt2-adamw": Listing("AdamW on the older model", PAPER, 6200, 3.3801),
+    "gpt2-muon": Listing("Muon on the older model", PAPER, 6200, 3.2793),
+    "gpt2-newton": Listing("Newton-Muon on the older model", PAPER, 6200, 3.2611),
+    "newton-contra-soft": Listing("Newton-Muon's preconditioner in contra-soft", UNTUNED),
+    "newton-frontier": Listing("Newton-Muon's preconditioner in frontier", UNTUNED),
+    "htmuon": Listing("The baseline with HTMuon's power map", UNTUNED),
 }
-RECIPE_NAMES = tuple(PUBLISHED)
+RECIPE_NAMES = tuple(LISTINGS)
 
 
 def recipe_module_name(path: Path) -> str:

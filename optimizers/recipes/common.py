@@ -1,8 +1,10 @@
 """Settings that several records share."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from fnmatch import fnmatchcase
 
-from optimizers import Adam, Group, Schedule, Stage
+from optimizers import Adam, Group, Newton, PowerCooldown, Recipe, Schedule, Stage
 
 
 def auxiliary(embedding: Schedule, head: Schedule, vectors: Schedule, *more: Stage) -> dict[str, Group]:
@@ -19,3 +21,32 @@ def auxiliary(embedding: Schedule, head: Schedule, vectors: Schedule, *more: Sta
 
 def standard_auxiliary(schedule: Callable[[float], Schedule]) -> dict[str, Group]:
     return auxiliary(schedule(0.3), schedule(1 / 320), schedule(0.01))
+
+
+def uncorrected_vectors(rate: Schedule, *more: Stage) -> dict[str, Group]:
+    """Adam with no bias correction for the gains and biases, as in record 46."""
+    second_betas = {"*.gains": 0.99, "*.attn.proj.bias": 0.9965, "*.bias": 0.997}
+    return {
+        pattern: Group([Adam(0.8, beta, corrected=False), *more], lr=rate) for pattern, beta in second_betas.items()
+    }
+
+
+def power_cooldowns(end: int) -> list[Schedule]:
+    """The rates of the embedding, the head, the vectors and the hidden matrices, since record 20."""
+    return [
+        PowerCooldown(0.3, scale=4.976805410800738e-05, end=end),
+        PowerCooldown(1 / 320, scale=5.184172302917436e-07, end=end),
+        PowerCooldown(0.01, scale=1.6589351369335795e-06, end=end),
+        PowerCooldown(0.0375, scale=3.3169534699576625e-06, end=end),
+    ]
+
+
+def with_newton(recipe: Recipe, period: int) -> Recipe:
+    """The recipe with Newton-Muon's preconditioner first on each hidden matrix, in four blocks for `mlp.proj`."""
+    wide = "blocks.*.mlp.proj.weight"
+    groups = {**({} if wide in recipe.groups else {wide: recipe.groups[recipe.pattern_of(wide)]}), **recipe.groups}
+    for pattern, group in groups.items():
+        if fnmatchcase(pattern, "blocks.*.weight"):
+            newton = Newton(period, blocks=4 if fnmatchcase(pattern, wide) else 1)
+            groups[pattern] = replace(group, stages=[newton, *group.stages])
+    return replace(recipe, groups=groups)

@@ -7,14 +7,15 @@ from optimizers import (
     Group,
     Nesterov,
     NorMuon,
-    PowerCooldown,
     Ramp,
     Recipe,
     Soap,
     Stage,
     default_init,
 )
-from optimizers.recipes.common import auxiliary
+from optimizers.recipes.common import auxiliary, power_cooldowns
+
+EMBED_RATE, HEAD_RATE, VECTOR_RATE, HIDDEN_RATE = power_cooldowns(end=3105)
 
 # As published for σ^0.1, on X₀ … X₁₁ of NS12. They follow that curve from about σ = 0.01 up.
 SOFT_WEIGHTS = (
@@ -31,7 +32,7 @@ def hidden(*preconditioner: Stage) -> Group:
         weights=SOFT_WEIGHTS,
     )
     stages = [Nesterov(0.95), *preconditioner, spectrum, Aspect(), NorMuon("schatten4"), Floor(0.3825)]
-    return Group(stages, lr=PowerCooldown(0.0375, scale=3.3169534699576625e-06, end=3105))
+    return Group(stages, lr=HIDDEN_RATE)
 
 
 RECIPE = Recipe(
@@ -42,10 +43,6 @@ RECIPE = Recipe(
         "blocks.*.mlp.*.weight": hidden(Soap(period=10)),
         "blocks.*.attn.v.weight": hidden(Soap(period=10, blend=0.95, floor=0.55)),
         "blocks.*.weight": hidden(),
-        **auxiliary(
-            embedding=PowerCooldown(0.3, scale=4.976805410800738e-05, end=3105),
-            head=PowerCooldown(1 / 320, scale=5.184172302917436e-07, end=3105),
-            vectors=PowerCooldown(0.01, scale=1.6589351369335795e-06, end=3105),
-        ),
+        **auxiliary(EMBED_RATE, HEAD_RATE, VECTOR_RATE),
     },
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from optimizers.checks import check_choice, check_decay_rates
 from optimizers.matrices import Norm, measure, ratio
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, State, Step
+from optimizers.stage import Stage, State, Step, when
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,46 @@ class Nesterov(Stage):
         return {"momentum": torch.zeros_like(weight)}
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
+        step.notes["momentum"] = self.momentum
         return update.lerp(step.state["momentum"].lerp_(update, 1 - self.momentum), self.momentum)
+
+
+@dataclass(frozen=True)
+class SummedNesterov(Nesterov):
+    """B ← μB + G, then G + μB: `Nesterov`, 1/(1 − μ) times as large."""
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        return super().direction(update, step) / (1 - self.momentum)
+
+
+@dataclass(frozen=True)
+class TwoMemories(Stage):
+    """In Nesterov's sum, replace B by lerp(S, F, fast_share), for a fast and a slow mean of G (@orange4664).
+
+    Both start from B. With no `Nesterov` before it, it does nothing.
+    """
+
+    fast: Setting
+    slow: Setting
+    fast_share: Setting
+    during: Setting = 1
+
+    rowwise = True
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.fast, self.slow)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {key: torch.zeros_like(weight) for key in ("fast_mean", "slow_mean")}
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        state = step.state
+        if "momentum" not in step.notes:
+            return update
+        for key, beta in (("fast_mean", self.fast), ("slow_mean", self.slow)):
+            state[key] = when(self.during, state[key].lerp(step.grad, 1 - beta), state["momentum"])
+        memory = state["slow_mean"].lerp(state["fast_mean"], self.fast_share)
+        return update + (memory - state["momentum"]) * step.notes["momentum"]
 
 
 @dataclass(frozen=True)
@@ -40,9 +79,14 @@ class Adam(Stage):
     beta1: Setting
     beta2: Setting
     eps: float = 1e-10
+    corrected: bool = True
+    wide: bool = False  # float32 moments even for a bf16 embedding, which as published has bf16 ones
 
     rowwise = True
-    narrow_state = ("mean", "square")  # as published: bf16 moments for a bf16 embedding
+
+    @property
+    def narrow_state(self) -> tuple[str, ...]:
+        return () if self.wide else ("mean", "square")
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta1, self.beta2)
@@ -54,9 +98,25 @@ class Adam(Stage):
     def direction(self, update: Tensor, step: Step) -> Tensor:
         mean = step.state["mean"].lerp_(update, 1 - self.beta1)
         square = step.state["square"].lerp_(update.square(), 1 - self.beta2)
+        if not self.corrected:
+            return mean / square.sqrt().add_(self.eps)
         mean_mass = step.state["mean_mass"].mul_(self.beta1).add_(1 - self.beta1)
         square_mass = step.state["square_mass"].mul_(self.beta2).add_(1 - self.beta2)
         return mean / (square / square_mass).sqrt_().add_(self.eps).mul_(mean_mass)
+
+
+@dataclass(frozen=True)
+class RoundedMoments(Stage):
+    """Round the moments of a wide `Adam` to the weight's dtype, as storing them in it would."""
+
+    during: Setting = 1
+
+    rowwise = True
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        for key in ("mean", "square") if "mean" in step.state else ():
+            step.state[key] = when(self.during, step.as_stored(step.state[key]), step.state[key])
+        return update
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ class Newton(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         by_block = update.unflatten(-1, (self.blocks, -1)).transpose(1, 2)
-        return (by_block @ step.state["inverse_covariance"]).transpose(1, 2).flatten(-2)
+        step.notes["raw_grad"] = step.grad
+        step.grad = (by_block @ step.state["inverse_covariance"]).transpose(1, 2).flatten(-2)
+        return step.grad
 
     def measurement(self) -> InputCovariance:
         return InputCovariance(self.period, self.blocks)

@@ -19,6 +19,14 @@ class Aspect(Stage):
 
 
 @dataclass(frozen=True)
+class RootWidth(Stage):
+    """U · sqrt(max(out, in)), which gives an orthogonal U entries of size 1."""
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        return update * max(update.shape[-2:]) ** 0.5
+
+
+@dataclass(frozen=True)
 class Floor(Stage):
     """If ‖U‖ < share · ‖W‖, scale U up to that norm."""
 

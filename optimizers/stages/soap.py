@@ -1,23 +1,15 @@
 """SOAP (Vyas and others), in the form that the records put before Muon's iteration."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from optimizers.bases import descending_eigenvectors, orthogonal_factor
 from optimizers.checks import check_counts, check_decay_rates
-from optimizers.matrices import identities, lerp_to_gram_, ratio, schatten4
+from optimizers.matrices import SMALLEST_DIVISOR, lerp_to_gram_, schatten4
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step
-
-
-def descending_eigenvectors(symmetric: Tensor) -> Tensor:
-    try:
-        return torch.linalg.eigh(symmetric).eigenvectors.flip(-1)
-    except torch.linalg.LinAlgError:
-        warnings.warn("SOAP: an eigendecomposition failed, so those bases start as the identity", stacklevel=1)
-        return identities(symmetric, len(symmetric), size=symmetric.size(-1))
 
 
 @dataclass(frozen=True)
@@ -35,6 +27,7 @@ class Soap(Stage):
     blend: Setting = 1
     floor: Setting | None = None
     beta: Setting = 0.9
+    least_size: float = 0  # S counts as at least this
 
     def __post_init__(self) -> None:
         check_counts(period=self.period)
@@ -48,18 +41,31 @@ class Soap(Stage):
         return state
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        state = step.state
-        lerp_to_gram_(state["left_gram"], step.grad, 1 - self.beta)
-        lerp_to_gram_(state["right_gram"], step.grad.mT, 1 - self.beta)
-
+        state, notes = step.state, step.notes
         # The bases start at zero, which leaves V at zero too: the first step needs no graph of its own.
         left, right = state["left_basis"], state["right_basis"]
         rotated = left.mT @ update @ right
         size = state["rotated_square"].lerp_(rotated.square(), 1 - self.beta).clamp(min=1e-16).sqrt_()
         if self.floor is not None:
             size = size.maximum(self.floor * size.square().mean((-2, -1), keepdim=True).sqrt())
-        even = (left @ rotated.div_(size) @ right.mT).lerp_(update, 1 - self.blend * state["has_bases"])
-        return even.mul_(ratio(schatten4(update), schatten4(even)))
+        kept = 1 - self.blend * state["has_bases"]
+        even = (left @ rotated.div_(size) @ right.mT).lerp_(update, kept)
+
+        notes["before_soap"], notes["least_size"] = update, max(self.least_size, SMALLEST_DIVISOR)
+        notes["size_before_soap"] = schatten4(update).clamp(min=self.least_size)
+        scale = notes["size_before_soap"] / schatten4(even).clamp(min=notes["least_size"])
+        if "residual" in notes:
+            notes["residual_before_soap"] = residual = notes["residual"]
+            notes["residual"] = (left @ (left.mT @ residual @ right / size) @ right.mT).lerp_(residual, kept) * scale
+        return even.mul_(scale)
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        for key, grad in (("left_gram", step.grad), ("right_gram", step.grad.mT)):
+            if key in step.notes:  # a later stage has formed the product
+                step.state[key].lerp_(step.notes[key], 1 - self.beta)
+            else:
+                lerp_to_gram_(step.state[key], grad, 1 - self.beta)
+        return weight
 
     def refresh_due(self, t: int) -> bool:
         return t % self.period == 0
@@ -70,11 +76,9 @@ class Soap(Stage):
             if t == 0:
                 basis.copy_(descending_eigenvectors(statistic))
                 continue
-            # (L·Q)ᵀ: LAPACK wants columns contiguous, and so they are here.
-            columns = basis.mT @ statistic
-            order = (basis.mT * columns).sum(-1, keepdim=True).argsort(dim=-2, descending=True, stable=True)
-            reflectors = torch.geqrf(columns.gather(-2, order.expand_as(columns)).mT)
-            basis.copy_(torch.linalg.householder_product(*reflectors))
+            product = statistic @ basis  # it serves both the sort and the factorisation
+            order = (basis * product).sum(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
+            basis.copy_(orthogonal_factor(product.gather(-1, order.expand_as(product)), t))
             square = state["rotated_square"]
-            square.copy_(square.gather(axis, order.movedim(-2, axis).expand_as(square)))
+            square.copy_(square.gather(axis, order.movedim(-1, axis).expand_as(square)))
         state["has_bases"].fill_(1)

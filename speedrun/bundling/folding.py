@@ -7,14 +7,15 @@ from typing import TypeAlias
 
 from speedrun.bundling.spans import Edit, Text, last_line
 
-# The truth of some conditions throughout a run, by their text without `self.`.
+# The truth of some conditions throughout a run, by their text without `self.` or `plan.`.
+# A function that is false does nothing, and nor does a loop that only calls it.
 Facts: TypeAlias = Mapping[str, bool]
 
 
 def truth_of(test: ast.expr, facts: Facts) -> bool | None:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return False if truth_of(test.values[0], facts) is False else None
-    return facts.get(ast.unparse(test).removeprefix("self."))
+    return facts.get(ast.unparse(test).removeprefix("self.").removeprefix("plan."))
 
 
 def fold_statement(node: ast.If, holds: bool, text: Text) -> Edit | None:
@@ -33,6 +34,9 @@ def fold_statement(node: ast.If, holds: bool, text: Text) -> Edit | None:
 def next_fold(source: str, facts: Facts) -> str | None:
     text = Text(source)
     for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.For(body=[ast.Assign(value=ast.Call(func=called))]) if truth_of(called, facts) is False:
+                return text.edited([Edit(*text.lines(node.lineno - 1, last_line(node)), "")])
         if isinstance(node, ast.If | ast.IfExp) and (holds := truth_of(node.test, facts)) is not None:
             if isinstance(node, ast.IfExp):
                 return text.edited([Edit(*text.span(node), text.read(*text.span(node.body if holds else node.orelse)))])

@@ -9,9 +9,9 @@ from types import ModuleType
 import torch
 
 from optimizers import Recipe, RecipeError
-from optimizers.engine.fit import check_fit
+from optimizers.engine.fit import check_fit, trial_device
 from optimizers.keys import list_entries, words
-from optimizers.recipes import PUBLISHED, recipe_module_name
+from optimizers.recipes import LISTINGS, recipe_module_name
 from speedrun.bundling.folding import Facts
 from speedrun.bundling.linker import link
 from speedrun.bundling.literals import Writer, bracketed
@@ -51,9 +51,12 @@ def trainer_path() -> Path:
 
 def facts_of(plan: Plan) -> Facts:
     on_gpu = plan.device == "cuda"
-    facts = {f"recipe.{job}": getattr(plan.recipe, job) for job in ("measures", "refreshes", "evaluates_other_weights")}
+    jobs = ("measures", "prepares", "refreshes", "branches", "evaluates_other_weights", "older_model")
+    facts = {f"recipe.{job}": getattr(plan.recipe, job) for job in jobs}
+    facts |= {f"stage.{hook}": False for hook in ("origin", "map_back", "unshifted") if not plan.recipe.overrides(hook)}
+    facts["recipe.validated_finely_from"] = bool(plan.recipe.validated_finely_from)
     facts |= {"device.type == 'cuda'": on_gpu, "device_type == 'cuda'": on_gpu}
-    cpu_only = ("eager_cpu", "pays_to_band(x)", "backend is None", "backend == 'eigen'")
+    cpu_only = ("eager_cpu", "z.is_cpu", "pays_to_band(x)", "backend is None", "backend == 'eigen'")
     return facts | dict.fromkeys(cpu_only if on_gpu else (), False)
 
 
@@ -73,8 +76,8 @@ def write_ending(plan: Plan, recipe_module: str | None) -> Module:
         *writer.arguments(portable(plan), left_out=("recipe", "recipe_file", "seed", "log_dir")),
     ]
     opening, _, rest = bracketed(f"{writer.write(Plan)}(", arguments, ")").partition("\n")
-    published = PUBLISHED.get(plan.recipe_name.split()[0])
-    credit = f"# {published.idea}: record {published.record}, by {published.authors}.\n" if published else ""
+    listing = LISTINGS.get(plan.recipe_name.split()[0])
+    credit = f"# {listing.idea}: {listing.source}.\n" if listing else ""
     plan_text = "\n".join([opening, seed_line(plan.seed), rest])
     return Module(
         "speedrun.settings", ENDING.format(imports=writer.imports(), credit=credit, recipe=recipe, plan=plan_text)
@@ -102,8 +105,10 @@ def check_script(script: str, plan: Plan, plan_name: str, model_name: str) -> No
         raise RecipeError(
             "the recipe's settings come out differently each time that it is run, so no log can repeat it"
         )
-    with torch.device("meta"):
-        model = getattr(module, model_name)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    with torch.device(trial_device(4 * plan.model_dim)):
+        model = getattr(module, model_name)(plan.recipe)(
+            plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim
+        )
     check_fit(plan.recipe, model)
 
 
@@ -116,5 +121,5 @@ def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
     ending = write_ending(plan, recipe_module)
     text, names = link(library, [trainer, ending], facts_of(plan), recipe_module)
     script = DOCSTRING.format(ranks="$(nvidia-smi -L | wc -l)" if plan.device == "cuda" else 2) + text
-    check_script(script, plan, names[Defined(ending, "PLAN")], names[Defined(trainer, "GPT")])
+    check_script(script, plan, names[Defined(ending, "PLAN")], names[Defined(trainer, "model_class")])
     return script

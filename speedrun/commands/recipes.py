@@ -7,19 +7,19 @@ from dataclasses import is_dataclass
 from optimizers import Recipe, Schedule, Stage, load_recipe
 from optimizers.changes import apply_changes
 from optimizers.keys import group_names, list_entries
-from optimizers.recipes import PUBLISHED
+from optimizers.recipes import LISTINGS
 from speedrun.bundling.script import write_script
 from speedrun.planning import plan_elsewhere
 from speedrun.refusal import Refusal
 
 
 def published_table() -> str:
-    lines = [f"{'recipe':<13}{'record':>6}{'steps':>7}  {'mean loss (n)':<15}idea"]
-    for name, row in PUBLISHED.items():
-        evidence = f"{row.loss:.4f} ({row.runs})"
-        lines.append(f"{name:<13}{row.record:>6}{row.steps:>7}  {evidence:<15}{row.idea} ({row.authors})")
+    lines = [f"{'recipe':<19}{'steps':>5}  {'mean loss (n)':<14}idea"]
+    for name, row in LISTINGS.items():
+        evidence = f"{row.loss:.4f}" + (f" ({row.runs})" if row.runs else "") if row.loss else "-"
+        lines.append(f"{name:<19}{row.steps or '-':>5}  {evidence:<14}{row.idea}: {row.source}")
     return "\n".join(
-        [*lines, "", "The results are upstream's. `speedrun recipes NAME` lists a recipe's stages and keys."]
+        [*lines, "", "The results are their authors'. `speedrun recipes NAME` lists a recipe's stages and keys."]
     )
 
 

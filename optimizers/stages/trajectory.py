@@ -1,0 +1,111 @@
+"""Stages that follow the path of the weights. They go last, in the order in which they stand here.
+
+A shift serves the next gradient, so its schedule starts one step before the first step that feels it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optimizers.checks import check_decay_rates
+from optimizers.schedules import Setting
+from optimizers.stage import Stage, State, Step, when
+
+
+def row_flags(weight: Tensor) -> Tensor:
+    return weight.new_zeros(*weight.shape[:2], 1)
+
+
+@dataclass(frozen=True)
+class MasterCopy(Stage):
+    """Step a float32 copy z of a bf16 weight (@jn2clark). It is held as z − bf16(z), so shifts of W move z too."""
+
+    during: Setting = 1
+
+    rowwise = True
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"rounded_off": torch.zeros_like(weight)}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        master = weight + step.state["rounded_off"]
+        step.state["rounded_off"] = (master - step.as_stored(master)) * self.during
+        return master
+
+
+@dataclass(frozen=True)
+class TailAverage(Stage):
+    """A ← lerp(A, W, rate), from the weight at which `during` begins. Then validation sees lerp(W, A, blend)."""
+
+    rate: Setting
+    blend: float
+    during: Setting = 1
+
+    rowwise = True
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"average": weight, "has_average": row_flags(weight)}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        begun = step.state["has_average"].clamp_(min=self.during)
+        step.state["average"] = when(begun, step.state["average"].lerp(weight, self.rate * self.during), weight)
+        return weight
+
+    def evaluated(self, weight: Tensor, state: State) -> Tensor:
+        return weight.lerp(state["average"], self.blend * state["has_average"])
+
+
+@dataclass(frozen=True)
+class Lookahead(Stage):
+    """E ← lerp(E, Wₜ₊₁ − Wₜ, 1 − β); train on from Wₜ₊₁ + reach · E. The shift stays, and validation sees Wₜ₊₁."""
+
+    reach: Setting
+    beta: Setting = 0.99
+    during: Setting = 1
+
+    rowwise = True
+    narrow_state = ("velocity", "unshifted")
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.beta)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"velocity": torch.zeros_like(weight), "unshifted": weight, "has_shifted": row_flags(weight)}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        weight = step.as_stored(weight)
+        velocity = step.state["velocity"].lerp_(weight - self.unshifted(step.weight, step.state), 1 - self.beta)
+        step.state["unshifted"] = weight
+        step.state["has_shifted"].fill_(1)
+        return weight + step.as_stored(velocity) * (self.reach * self.during)
+
+    def unshifted(self, weight: Tensor, state: State) -> Tensor:
+        return when(state["has_shifted"], state["unshifted"], weight)
+
+
+@dataclass(frozen=True)
+class Anchor(Stage):
+    """Take the next gradient at W + reach · (W − A), and step from W (@jn2clark).
+
+    With no `TailAverage` to give A, it does nothing.
+    """
+
+    reach: Setting
+
+    rowwise = True
+    narrow_state = ("anchored",)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"anchored": weight, "has_anchor": row_flags(weight)}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        step.state["anchored"] = weight = step.as_stored(weight)
+        step.state["has_anchor"].fill_(1)
+        return weight + (weight - step.state.get("average", weight)) * self.reach
+
+    def unshifted(self, weight: Tensor, state: State) -> Tensor:
+        return when(state["has_anchor"], state["anchored"], weight)
+
+    def origin(self, weight: Tensor, state: State) -> Tensor:
+        return self.unshifted(weight, state)
