@@ -53,6 +53,11 @@ def validation_tokens(shard: Tokens, preset: Preset, name: object) -> int:
     return min(preset.val_tokens, (len(shard) - 1) // preset.batch_tokens * preset.batch_tokens)
 
 
+def check_tokens(path: Path, shard: Tokens, vocab_size: int) -> None:
+    if (highest := shard.max(initial=0)) >= vocab_size:
+        raise Refusal(f"{path} holds the token {highest}, beyond the vocabulary of {vocab_size}.")
+
+
 def find_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     train_paths, val_paths = list_shards(folder, "train"), list_shards(folder, "val")
     for split, paths in (("train", train_paths), ("val", val_paths)):
@@ -71,8 +76,7 @@ def find_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     count = shards_needed(train, steps, preset, str(folder), way_out)
     used = [val_paths[0], *train_paths[:count]]
     for path in used:
-        if (highest := shards[path].max(initial=0)) >= vocab_size:
-            raise Refusal(f"{path} holds the token {highest}, beyond the vocabulary of {vocab_size}.")
+        check_tokens(path, shards[path], vocab_size)
 
     is_fineweb = named_fineweb and all(len(shards[path]) == SHARD_TOKENS for path in used)
     for path, name in zip(used, fineweb_names(count), strict=True):

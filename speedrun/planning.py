@@ -10,11 +10,12 @@ from typing import Any
 from optimizers import load_recipe
 from optimizers.changes import apply_changes
 from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
-from speedrun.dataset import Dataset, assume_fineweb, find_python_text, find_shards, fineweb_shards_for
+from speedrun.dataset import Dataset, assume_fineweb, check_tokens, find_python_text, find_shards, fineweb_shards_for
 from speedrun.machine import check_compiler, check_gpu_generation, choose_device
 from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK, PRESETS, Preset
 from speedrun.refusal import Refusal
+from speedrun.sources import ShardFiles
 
 
 def find_fineweb(steps: int, preset: Preset) -> Dataset:
@@ -36,6 +37,9 @@ def older_sizes(preset: Preset, dataset: Dataset) -> dict[str, int]:
     """Track 1's record 4 has narrower heads, does not pad GPT-2's vocabulary, and validates every 100 steps."""
     gpt2, every = VOCABULARIES["gpt2"], min(preset.val_every, 100)
     vocab_size = gpt2.end_of_text + 1 if dataset.vocab_size == gpt2.padded_size else dataset.vocab_size
+    if isinstance(dataset.data, ShardFiles):
+        for name, shard in zip(dataset.data.tokens, dataset.data.open_shards(), strict=True):
+            check_tokens(dataset.data.folder / name, shard, vocab_size)
     return {"head_dim": min(preset.head_dim, 64), "vocab_size": vocab_size, "val_every": every, "val_every_late": every}
 
 

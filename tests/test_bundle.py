@@ -250,7 +250,7 @@ def test_a_recipe_file_from_another_system_gives_the_same_script(tmp_path):
     (tmp_path / "idea.py").write_text(documented_recipe())
     clean = speedrun("bundle", tmp_path / "idea.py")[1]
     (tmp_path / "idea.py").write_text(documented_recipe().rstrip(), "utf-8-sig", newline="\r\n")
-    assert "class RowFloor" in clean and speedrun("bundle", tmp_path / "idea.py")[1] == clean
+    assert "class ColumnFloor" in clean and speedrun("bundle", tmp_path / "idea.py")[1] == clean
 
 
 @pytest.mark.parametrize("a", [False, True])

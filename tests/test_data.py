@@ -94,6 +94,14 @@ def test_only_track3_on_all_of_fineweb_in_bf16_is_the_benchmark(tmp_path):
         find_shards(tmp_path, 3250, track3)
 
 
+def test_the_older_models_vocabulary_is_not_padded(tmp_path):
+    for name in ("a_val_000000.bin", "a_train_000001.bin"):
+        write_shard(tmp_path / name, [50257] * 5000)
+    assert toy_plan("--data", tmp_path, "--steps=1").vocab_size == 50304
+    with pytest.raises(Refusal, match="beyond the vocabulary of 50257"):
+        toy_plan("--data", tmp_path, "--steps=1", "--recipe=gpt2-muon")
+
+
 def test_pythons_own_text_is_enough_for_tiny():
     tiny = PRESETS["tiny"]
     val = find_python_text(4 * tiny.steps, tiny).data.open_shards()[0]

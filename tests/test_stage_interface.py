@@ -87,7 +87,7 @@ def test_the_example_in_the_docs_trains_when_compiled(tmp_path, graphs):
     model = toy_model(recipe, num_layers=1)
     before = model.blocks[0].mlp.fc.weight.detach().clone()
     synthetic_step(model, build_optimizer(recipe, model, compiled=True), 0, scale=1e-16)
-    moved = (model.blocks[0].mlp.fc.weight - before).norm(dim=1) / before.norm(dim=1)
+    moved = (model.blocks[0].mlp.fc.weight - before).norm(dim=0) / before.norm(dim=0)
     torch.testing.assert_close(moved, torch.full_like(moved, 0.025 * 0.4))
 
 

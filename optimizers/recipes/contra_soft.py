@@ -1,18 +1,8 @@
 """Contra-Muon fading into Soft-Muon, with SOAP on the MLP and v: record 20, by Yash Pande and @nilin."""
 
 from optimizers import (
-    Aspect,
-    ContraToSoft,
-    Floor,
-    Group,
-    Nesterov,
-    NorMuon,
-    Ramp,
-    Recipe,
-    Soap,
-    Stage,
-    default_init,
-)
+    Aspect, ContraToSoft, Floor, Group, Nesterov, NorMuon, Ramp, Recipe, Soap, Stage, default_init,
+)  # fmt: skip
 from optimizers.recipes.common import auxiliary, power_cooldowns
 
 EMBED_RATE, HEAD_RATE, VECTOR_RATE, HIDDEN_RATE = power_cooldowns(end=3105)

@@ -4,33 +4,9 @@ Each line of a list is one idea, with the pull request that brought it. `--set S
 """
 
 from optimizers import (
-    Adam,
-    Anchor,
-    Anneal,
-    CautiousDecay,
-    Eigenbasis,
-    Group,
-    Knots,
-    Lookahead,
-    MasterCopy,
-    Nesterov,
-    RadialBrake,
-    RadiusPin,
-    Ramp,
-    Recipe,
-    Residual,
-    RoundedMoments,
-    RowFloor,
-    RowGains,
-    Shampoo,
-    Soap,
-    Span,
-    Stage,
-    Switch,
-    TailAverage,
-    TrustGate,
-    TwoMemories,
-    signed_gains_init,
+    Adam, Anchor, Anneal, CautiousDecay, Eigenbasis, Group, Knots, Lookahead, MasterCopy, Nesterov, RadialBrake,
+    RadiusPin, Ramp, Recipe, Residual, RoundedMoments, RowFloor, RowGains, Shampoo, Soap, Span, Stage, Switch,
+    TailAverage, TrustGate, TwoMemories, signed_gains_init,
 )  # fmt: skip
 from optimizers.recipes.common import power_cooldowns, uncorrected_vectors
 

@@ -1,26 +1,8 @@
 """SOAP before Muon on every hidden matrix: record 46, by @ypwang61 on the work of many."""
 
 from optimizers import (
-    Adam,
-    Aspect,
-    CautiousDecay,
-    Group,
-    Knots,
-    Lookahead,
-    Nesterov,
-    RadialBrake,
-    RadiusPin,
-    Ramp,
-    Recipe,
-    RowFloor,
-    Soap,
-    Span,
-    Spectral,
-    Stage,
-    Switch,
-    TailAverage,
-    TrustGate,
-    signed_gains_init,
+    Adam, Aspect, CautiousDecay, Group, Knots, Lookahead, Nesterov, RadialBrake, RadiusPin, Ramp, Recipe, RowFloor,
+    Soap, Span, Spectral, Stage, Switch, TailAverage, TrustGate, signed_gains_init,
 )  # fmt: skip
 from optimizers.recipes.common import power_cooldowns, uncorrected_vectors
 
