@@ -10,8 +10,8 @@ import time
 
 import pytest
 from helpers import ROOT, documented_recipe, logged_losses, run_alone, speedrun
+from sample_logs import verify
 
-from logs import verify
 from optimizers import load_recipe
 from speedrun.attempts import runner
 from speedrun.attempts.sweep import ablations, grid_points, variant_folder

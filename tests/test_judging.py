@@ -10,8 +10,8 @@ import matplotlib
 import numpy as np
 import pytest
 from helpers import speedrun
+from sample_logs import RULE, SOURCE, lines, log, verify, write_logs
 
-from logs import RULE, SOURCE, lines, log, verify, write_logs
 from speedrun.logs import rules
 
 

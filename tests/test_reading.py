@@ -5,8 +5,7 @@ import re
 
 import pytest
 from helpers import speedrun
-
-from logs import RULE, RUNNING, SOURCE, lines, log, verify, write_logs
+from sample_logs import RULE, RUNNING, SOURCE, lines, log, verify, write_logs
 
 FAKE = f"{RULE}\n{RUNNING}\n{RULE}\nstep:500/500 val_loss:1.00000 train_time:1.000s step_avg:1.00ms\n"
 TRICKY_SOURCE = f"{SOURCE}# {RULE}\n# step:500/500 val_loss:1.0 train_time:1s\nNOTES = '''\n{FAKE}'''\nMORE = \"'''\"\n"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import run, speedrun
+from sample_logs import RULE, lines, verify
 
-from logs import RULE, lines, verify
 from speedrun.attempts.freezing import describe, freeze
 from speedrun.attempts.tries import Try
 from speedrun.logs.format import with_seed
