@@ -2,19 +2,16 @@
 
 import ast
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
 from speedrun.bundling.folding import Facts, fold
-from speedrun.bundling.modules import Defined, Imported, Library, Module, Statement, Symbol
+from speedrun.bundling.modules import LIBRARIES, Defined, Imported, Library, Module, Statement, Symbol, may_be_imported
 from speedrun.bundling.pieces import Parsed, Piece
 from speedrun.bundling.spans import Edit
 from speedrun.refusal import Refusal
 
-# A script may import Python's own modules and these. The rules bar libraries of optimizers.
-LIBRARIES = ("torch", "numpy", "triton", "scipy", "einops")
 OUTSIDE_INPUTS = {"environ", "getenv", "argv", "__file__"}
 SPARE_BLANK_LINES = re.compile(r"\n\n+(?!\n| +def | +@)")
 ONE_ASSIGNMENT = re.compile(r"(#.*\n)*\w+(:.*)? = .*")
@@ -26,7 +23,7 @@ SECTIONS = {
 
 
 def check_import(module: str, user: Module) -> None:
-    if module.partition(".")[0] not in (*LIBRARIES, *sys.stdlib_module_names):
+    if not may_be_imported(module):
         raise Refusal(
             f"{user.label} imports {module}, but a run's script may import only Python's own modules and "
             f"{', '.join(LIBRARIES)}.\nImport the project's names at the top of the file, and write the rest into it."

@@ -3,7 +3,6 @@
 import ast
 import re
 import sys
-import sysconfig
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import decode_source, find_spec, resolve_name
@@ -14,6 +13,8 @@ from speedrun.bundling.scopes import bound_by
 from speedrun.bundling.spans import Text, last_line
 
 PROJECT = ("optimizers", "speedrun", "train_gpt")
+# A script may import Python's own modules and these. The rules bar libraries of optimizers.
+LIBRARIES = ("torch", "numpy", "triton", "scipy", "einops")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 # What a file does to find its neighbours, or when it is run by itself, is no part of a recipe.
 NOT_OF_THE_RUN = re.compile(r"sys\.path\b|if __name__ == '__main__':")
@@ -91,9 +92,12 @@ class Imported:
 Symbol: TypeAlias = Defined | Imported
 
 
+def may_be_imported(module: str) -> bool:
+    return module.partition(".")[0] in (*LIBRARIES, *sys.stdlib_module_names)
+
+
 def is_installed(path: str) -> bool:
-    folders = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    return "site-packages" in Path(path).parts or any(Path(path).is_relative_to(folder) for folder in folders)
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 class Library:
@@ -110,6 +114,8 @@ class Library:
 
     @staticmethod
     def read(name: str) -> Module | None:
+        if may_be_imported(name):
+            return None
         loaded = vars(sys.modules[name]) if name in sys.modules else {}
         if "__source__" in loaded:  # a recipe file, as it was when it ran
             return Module(name, decode_source(loaded["__source__"]), label=Path(loaded["__file__"]).name)
