@@ -1,11 +1,12 @@
 """Write a folder of shards so that an unfinished one never passes for whole."""
 
-import fcntl
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from speedrun.locking import locked
 from speedrun.refusal import Refusal
 from speedrun.shards import (
     MANIFEST_NAME,
@@ -29,24 +30,22 @@ class ShardFolder:
         self.tokens = {"train": 0, "val": 0}
 
     def __enter__(self) -> Self:
-        self.out.mkdir(parents=True, exist_ok=True)
-        self.lock = os.open(self.out, os.O_RDONLY)
-        try:
-            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refusal(f"another process is writing shards to {self.out}.") from None
-        if list_shards(self.out, "train") or list_shards(self.out, "val") or (self.out / MANIFEST_NAME).exists():
-            os.close(self.lock)
-            raise Refusal(f"{self.out} already holds shards or a {MANIFEST_NAME}. Remove them or give another --out.")
-        shutil.rmtree(self.unfinished, ignore_errors=True)  # left by a call that was killed
-        self.unfinished.mkdir()
+        with ExitStack() as held:
+            held.enter_context(locked(self.out, "writing shards to"))
+            if list_shards(self.out, "train") or list_shards(self.out, "val") or (self.out / MANIFEST_NAME).exists():
+                raise Refusal(
+                    f"{self.out} already holds shards or a {MANIFEST_NAME}. Remove them or give another --out."
+                )
+            shutil.rmtree(self.unfinished, ignore_errors=True)  # left by a call that was killed
+            self.unfinished.mkdir()
+            self.lock = held.pop_all()
         return self
 
     def append(self, split: str, tokens: Tokens) -> None:
         while len(tokens):
             index, filled = divmod(self.tokens[split], self.shard_tokens)
             part, tokens = tokens[: self.shard_tokens - filled], tokens[self.shard_tokens - filled :]
-            with (self.unfinished / shard_name("text", split, index)).open("r+b" if filled else "wb") as file:
+            with (self.unfinished / shard_name(split, index)).open("r+b" if filled else "wb") as file:
                 file.write(shard_header(filled + len(part)))
                 file.seek(0, os.SEEK_END)
                 file.write(part.astype("<u2").tobytes())
@@ -62,4 +61,4 @@ class ShardFolder:
                     (self.unfinished / name).rename(self.out / name)
         finally:
             shutil.rmtree(self.unfinished)
-            os.close(self.lock)
+            self.lock.close()

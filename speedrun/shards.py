@@ -20,9 +20,9 @@ SHARD_NAME = re.compile(r"(?:^|[\W_])(train|val)[\d_-]*\.bin$")
 MANIFEST_NAME, MANIFEST_FORMAT = "manifest.json", 1
 
 
-def shard_name(prefix: str, split: str, index: int) -> str:
+def shard_name(split: str, index: int) -> str:
     """The name of a split's shard `index`, from 0. As in the benchmark, training shards are numbered from 1."""
-    return f"{prefix}_{split}_{index + (split == 'train'):06d}.bin"
+    return f"text_{split}_{index + (split == 'train'):06d}.bin"
 
 
 def fineweb_names(train_shards: int) -> list[str]:

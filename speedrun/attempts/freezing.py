@@ -1,9 +1,5 @@
 """Make an attempt's folder, or open it again, before any run starts."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from speedrun.attempts.folder import MANIFEST, SCRIPT, Attempt, write_whole
@@ -14,20 +10,6 @@ from speedrun.plan import Plan
 from speedrun.refusal import Refusal
 from speedrun.shards import fineweb_names
 from speedrun.sources import FineWeb, ShardFiles
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refusal(f"another process is running the attempt in {folder}.") from None
-        yield
-    finally:
-        os.close(handle)
 
 
 def describe(plan: Plan, folder: Path, ranks: int) -> tuple[Attempt, str]:

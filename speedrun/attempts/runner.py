@@ -105,8 +105,9 @@ class Progress:
         news = f"{attempt.outcomes[seed]}, as {ended.console} tells"
         if attempt.outcomes[seed] == "finished":
             news = f"{scored_loss(attempt, seed):.5f} at step {attempt.scored_step}"
-        self.bar.write(f"{attempt.recipe}, seed {seed}: {news}; {standing(attempt)}; about {left} left", sys.stderr)
-        self.bar.set_postfix_str(standing(attempt))
+        so_far = standing(attempt)
+        self.bar.write(f"{attempt.recipe}, seed {seed}: {news}; {so_far}; about {left} left", sys.stderr)
+        self.bar.set_postfix_str(so_far)
 
 
 def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:

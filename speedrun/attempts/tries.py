@@ -25,8 +25,9 @@ def scored_loss(attempt: Attempt, seed: int) -> float | None:
 class Try:
     """All of its processes hold a lock on its console file, so a later call can tell whether they live."""
 
-    def __init__(self, attempt: Attempt, seed: int, process: subprocess.Popen[bytes] | None = None) -> None:
-        self.attempt, self.seed, self.process = attempt, seed, process
+    def __init__(self, attempt: Attempt, seed: int) -> None:
+        self.attempt, self.seed = attempt, seed
+        self.process: subprocess.Popen[bytes] | None = None  # None if an earlier call started it
         self.folder = attempt.try_folder(seed)
         self.console = self.folder / "console.out"
 

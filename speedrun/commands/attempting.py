@@ -10,16 +10,19 @@ from optimizers import load_recipe
 from optimizers.changes import apply_changes
 from optimizers.keys import list_entries
 from speedrun.attempts.folder import MANIFEST, Attempt
-from speedrun.attempts.freezing import describe, freeze, locked, plan_seeds
+from speedrun.attempts.freezing import describe, freeze, plan_seeds
 from speedrun.attempts.runner import ranks_of_a_run, run_attempts, standing
 from speedrun.attempts.sweep import ablations, grid_points, rank_variants, ranking_text, variant_folder
 from speedrun.attempts.tries import reopen_crashed
+from speedrun.locking import locked
 from speedrun.logs.reports import as_json
 from speedrun.machine import choose_device
 from speedrun.options import Parser, add_run_options
 from speedrun.plan import Plan
 from speedrun.planning import plan_run, usual_preset
 from speedrun.refusal import Refusal
+
+RUNNING = "running the attempt in"
 
 
 def plan_variant(options: Namespace, recipe: str, changes: tuple[str, ...] = ()) -> tuple[Plan, int]:
@@ -54,7 +57,7 @@ def attempt(options: Namespace) -> int:
     else:
         plan, ranks = plan_variant(options, options.recipe)
         described = describe(plan, options.out, ranks)
-    with locked(options.out):
+    with locked(options.out, RUNNING):
         this = reopen(options) if options.recipe is None else freeze(*described, options.seeds, options.first_seed)
         this.save()
         print(
@@ -93,7 +96,7 @@ def sweep(options: Namespace) -> int:
         raise Refusal("two of the recipe files have one name. Rename one of them.")
     with ExitStack() as locks:
         for one, _ in described:
-            locks.enter_context(locked(one.folder))
+            locks.enter_context(locked(one.folder, RUNNING))
         attempts = [freeze(one, script, options.seeds, options.first_seed) for one, script in described]
         run_to_the_end(attempts, options.retry_crashed)
     rows = rank_variants(attempts)
