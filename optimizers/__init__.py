@@ -6,6 +6,8 @@ from torch import nn
 
 from optimizers.backends import NS5, NS12, Iteration
 from optimizers.checks import RecipeError, check_choice, check_counts
+from optimizers.classes.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
+from optimizers.classes.newton import NewtonMuon
 from optimizers.engine.fit import check_fit
 from optimizers.engine.optimizer import ShardedOptimizer
 from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
@@ -23,14 +25,16 @@ from optimizers.schedules import (
     Switch,
     Warmup,
 )
+from optimizers.soft_fit import fit_weights, power_weights
 from optimizers.stage import Backend, Stage, State, Step, when
 from optimizers.stages.eigenbasis import Anneal, Eigenbasis
-from optimizers.stages.moments import Adam, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
+from optimizers.stages.mixture import Mixture
+from optimizers.stages.moments import Adam, Momentum, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
 from optimizers.stages.newton import Newton
-from optimizers.stages.power import Power
+from optimizers.stages.power import IteratedPower, Power
 from optimizers.stages.radius import CautiousDecay, RadialBrake, RadiusPin, RowFloor, RowGains
 from optimizers.stages.shampoo import Residual, Shampoo
-from optimizers.stages.sizes import Aspect, Decay, Floor, RootWidth
+from optimizers.stages.sizes import Aspect, Decay, Floor, RootWidth, Scale
 from optimizers.stages.soap import Soap
 from optimizers.stages.spectral import Contra, ContraToSoft, Spectral
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
@@ -38,12 +42,13 @@ from optimizers.stages.trust import TrustGate
 
 __all__ = [
     "NS5", "NS12", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Backend", "CautiousDecay", "Clock", "Contra",
-    "ContraToSoft", "Decay", "Eigenbasis", "Floor", "Group", "Iteration", "Knots", "LinearCooldown", "Lookahead",
-    "MasterCopy", "Nesterov", "Newton", "NorMuon", "Power", "PowerCooldown", "RadialBrake", "RadiusPin", "Ramp",
-    "Recipe", "RecipeError", "Residual", "RootWidth", "RoundedMoments", "RowFloor", "RowGains", "Schedule", "Setting",
-    "Shampoo", "ShardedOptimizer", "Soap", "Span", "Spectral", "Stage", "State", "Step", "SummedNesterov", "Switch",
-    "TailAverage", "TrustGate", "TwoMemories", "Warmup", "build_optimizer", "default_init", "load_recipe",
-    "normal_init", "signed_gains_init", "uniform_init", "when",
+    "ContraMuon", "ContraSoftMuon", "ContraToSoft", "Decay", "Eigenbasis", "Floor", "Group", "HTMuon", "IteratedPower",
+    "Iteration", "Knots", "LinearCooldown", "Lookahead", "MasterCopy", "Mixture", "Momentum", "Muon", "Nesterov",
+    "Newton", "NewtonMuon", "NorMuon", "Power", "PowerCooldown", "RadialBrake", "RadiusPin", "Ramp", "Recipe",
+    "RecipeError", "Residual", "RootWidth", "RoundedMoments", "RowFloor", "RowGains", "Scale", "Schedule", "Setting",
+    "Shampoo", "ShardedOptimizer", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "State", "Step", "SummedNesterov",
+    "Switch", "TailAverage", "TrustGate", "TwoMemories", "Warmup", "build_optimizer", "default_init", "fit_weights",
+    "load_recipe", "normal_init", "power_weights", "signed_gains_init", "uniform_init", "when",
 ]  # fmt: skip
 
 

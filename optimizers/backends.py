@@ -4,23 +4,31 @@ Every iterate of M, and every weighted sum of iterates, has the singular vectors
 such matrices in a form of its own that can be added and scaled, so a stage states its sum once.
 """
 
+import math
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_counts
+from optimizers.checks import RecipeError, check_counts
 from optimizers.matrices import (
     Norm,
+    commuting_product,
     frobenius,
     gram,
+    identities,
+    inner,
     is_tall,
     pays_to_band,
     row_norms,
     schatten4,
     small_gram,
     symmetric_product,
+    trace,
 )
 from optimizers.stage import Backend
 
@@ -41,9 +49,67 @@ class Iteration:
     def __post_init__(self) -> None:
         check_counts(count=self.count)
 
+    def check_weights(self, weights: Sequence[float]) -> None:
+        if not 1 <= len(weights) <= self.count + 1:
+            raise RecipeError(f"{len(weights)} weights do not fit the iterates X₀ … X{self.count}")
+
 
 NS12 = Iteration(2, -1.5, 0.5, count=12)
 NS5 = Iteration(3.4445, -4.775, 2.0315, count=5)
+
+
+def act(factor: Tensor, x: Tensor) -> Tensor:
+    """X, multiplied on its shorter side."""
+    return x @ factor.mT if is_tall(x) else factor @ x
+
+
+def quadratic(square: Tensor, iteration: Iteration) -> Tensor:
+    """bA + cA²"""
+    if pays_to_band(square):
+        return symmetric_product(square, square).mul_(iteration.c).add_(square, alpha=iteration.b)
+    return torch.baddbmm(square, square, square, beta=iteration.b, alpha=iteration.c)
+
+
+class Iterates:
+    """X₀ … Xₙ, to be read like a list. Xₖ is kept as a small factor and an earlier iterate until it is asked for."""
+
+    def __init__(self, first: Tensor) -> None:
+        self.terms: list[tuple[Tensor | None, Tensor]] = [(None, first)]
+        self.dtype = first.dtype
+
+    def __len__(self) -> int:
+        return len(self.terms)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self[:])
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        factor, x = self.terms[index]
+        return (x if factor is None else act(factor, x)).to(self.dtype)
+
+    def weighted(self, weights: Sequence[float]) -> Tensor:
+        """Σ wₖXₖ. Factors of the same iterate are added first, which saves their products."""
+        total, pending = weights[0] * self[0], None
+        for index in range(1, len(weights)):
+            factor, x = self.terms[index]
+            if factor is None:
+                total = total.add_(x, alpha=weights[index])
+                continue
+            share = factor.to(self.dtype) * weights[index]
+            pending = share if pending is None else pending.add_(share)
+            if index + 1 == len(weights) or self.terms[index + 1][0] is None:
+                total, pending = total.add_(act(pending.to(x.dtype), x)), None
+        return total
+
+
+def run_length(iteration: Iteration, x: Tensor) -> int:
+    """How many iterates to take from one Gram matrix. Its rounding grows a² times with each, so it is made afresh."""
+    if max(x.shape[-2:]) <= 1.5 * min(x.shape[-2:]):
+        return 1  # products with X cost no more than those with its Gram matrix
+    most_growth = 64 if x.is_cpu and x.dtype != torch.bfloat16 else 16  # a GPU may have been set to TF32
+    return max(1, int(math.log2(most_growth) / math.log2(max(abs(iteration.a), 2))))
 
 
 class Space:
@@ -53,16 +119,32 @@ class Space:
         self.matrix = self.start = matrix  # `start` is M in this space's form
         self.dtype = dtype
 
-    def iterates(self, first: Tensor, iteration: Iteration) -> list[Tensor]:
-        """X₀ … Xₙ, from X₀."""
-        iterates, x = [first], first.to(self.dtype)
-        for _ in range(iteration.count):
+    def iterates(self, first: Tensor, iteration: Iteration) -> Iterates:
+        """X₀ … Xₙ, from X₀, in runs that stay on the small side: Z = aI + bA + cA²;  F ← ZF;  A ← ZAZ;  Xₖ = FX."""
+        iterates, x = Iterates(first), first.to(self.dtype)
+        length, shift = run_length(iteration, x), iteration.a * identities(x, size=min(x.shape[-2:]))
+        if x.is_cpu and length > 1:  # as A nears I, its other entries would turn denormal, which is 20 times slower
+            shift += torch.finfo(x.dtype).tiny ** 0.25
+        for start in range(0, iteration.count, length):
             square = small_gram(x)
-            factor = torch.baddbmm(square, square, square, beta=iteration.b, alpha=iteration.c)
-            left, right = (x, factor) if is_tall(x) else (factor, x)
-            x = torch.baddbmm(x, left, right, beta=iteration.a)
-            iterates.append(x.to(first.dtype))
+            factor = z = quadratic(square, iteration).add_(shift)
+            for _ in range(min(length, iteration.count - start) - 1):
+                iterates.terms.append((factor, x))
+                square = commuting_product(commuting_product(z, square), z)
+                z = quadratic(square, iteration).add_(shift)
+                factor = commuting_product(z, factor)
+            x = act(factor, x)
+            iterates.terms.append((None, x))
         return iterates
+
+    def top(self, x: Tensor) -> Tensor:
+        """σ₁ of an X of norm about 1, to within 1%: the mean of σ², weighted by its 256th power."""
+        power = square = small_gram(x.to(self.dtype))
+        for _ in range(4):
+            power = power / trace(power).clamp(min=1e-30).to(self.dtype)
+            power = commuting_product(power, power)
+            power = commuting_product(power, power)
+        return (inner(square.to(x.dtype), power.to(x.dtype)) / trace(power).clamp(min=1e-30)).sqrt()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return frobenius(x) if norm == "frobenius" else schatten4(x.to(self.dtype))
@@ -76,6 +158,16 @@ def double_gram(wide: Tensor) -> Tensor:
     return reduce(Tensor.add_, (gram(slab.double()) for slab in wide.split(SLAB_COLUMNS, dim=-1)))
 
 
+def decompose(square: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of a Gram matrix."""
+    try:
+        return torch.linalg.eigh(square, UPLO="U")  # MKL is a little faster from this triangle
+    except torch.linalg.LinAlgError:
+        warnings.warn("an eigendecomposition failed, so the SVD takes its place", stacklevel=1)
+        vectors, values, _ = torch.linalg.svd(square)
+        return values, vectors
+
+
 class EigenSpace(Space):
     """Gains g `[count, 1, n]` that stand for U·diag(g)·Uᵀ·M, where MMᵀ = U·diag(λ)·Uᵀ.
 
@@ -87,16 +179,20 @@ class EigenSpace(Space):
         self.matrix = matrix
         # eigh raises on NaN. Without them it passes, and the product with M hands them on.
         square = double_gram(matrix.mT if is_tall(matrix) else matrix).nan_to_num_(0, 0, 0)
-        values, vectors = torch.linalg.eigh(square, UPLO="U")  # MKL is a little faster from this triangle
+        values, vectors = decompose(square)
         self.values, self.vectors = values.clamp(min=0)[:, None], vectors.to(matrix.dtype)
         self.start = torch.ones_like(self.values)
 
-    def iterates(self, first: Tensor, iteration: Iteration) -> list[Tensor]:
-        iterates = [first]
+    def iterates(self, first: Tensor, iteration: Iteration) -> Iterates:
+        iterates, x = Iterates(first), first
         for _ in range(iteration.count):
-            square = iterates[-1].square() * self.values
-            iterates.append(iterates[-1] * (iteration.a + square * (iteration.b + square * iteration.c)))
+            square = x.square() * self.values
+            x = x * (iteration.a + square * (iteration.b + square * iteration.c))
+            iterates.terms.append((None, x))
         return iterates
+
+    def top(self, x: Tensor) -> Tensor:
+        return (x.square() * self.values).amax(-1, keepdim=True).sqrt()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         square = x.square() * self.values
@@ -104,8 +200,7 @@ class EigenSpace(Space):
 
     def to_matrix(self, x: Tensor) -> Tensor:
         scaled = self.vectors * x.to(self.vectors.dtype)
-        factor = symmetric_product(scaled, self.vectors) if pays_to_band(scaled) else scaled @ self.vectors.mT
-        return self.matrix @ factor if is_tall(self.matrix) else factor @ self.matrix
+        return act(commuting_product(scaled, self.vectors.mT), self.matrix)
 
 
 def open_space(matrix: Tensor, backend: Backend) -> Space:
@@ -114,7 +209,9 @@ def open_space(matrix: Tensor, backend: Backend) -> Space:
     return Space(matrix, torch.bfloat16 if backend == "bfloat16" else matrix.dtype)
 
 
-def fastest_backend(stack: Tensor) -> Backend:
+def fastest_backend(stack: Tensor, iterations: int = NS12.count) -> Backend:
     if not stack.is_cpu:
         return "bfloat16"
-    return "eigen" if stack.size(-2) * stack.size(-1) >= EIGEN_FROM else "float32"
+    short, long = sorted(stack.shape[-2:])
+    pays = short * long >= EIGEN_FROM if iterations > 6 else short >= 256 and long >= 2 * short
+    return "eigen" if pays else "float32"

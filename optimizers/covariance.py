@@ -18,6 +18,12 @@ from optimizers.checks import RecipeError
 from optimizers.ranks import Ranks
 
 
+def input_sums(inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ zzᵀ in the shape and dtype of `like`, and the number of tokens."""
+    z = inputs.reshape(-1, *like.shape[:2]).transpose(0, 1).to(like.dtype)
+    return z.mT @ z, z.new_full((), z.size(1))
+
+
 class SumsInBackward(torch.autograd.Function):
     """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number."""
 
@@ -29,19 +35,21 @@ class SumsInBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs, products = ctx.saved_tensors
-        z = inputs.reshape(-1, *products.shape[:2]).transpose(0, 1).to(products.dtype)
-        return grad, z.mT @ z, z.new_full((), z.size(1))
+        return grad, *input_sums(inputs, products)
 
 
 class InputTap:
     """The forward pre-hook of one layer."""
 
-    def __init__(self, weight: Tensor, blocks: int) -> None:
-        width = weight.size(1) // blocks
+    def __init__(self, weight: Tensor, blocks: int, width: int) -> None:
         zero = weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
         self.products = zero.expand(blocks, width, width).requires_grad_()
         self.tokens = zero.clone().requires_grad_()
         self.armed = False
+
+    def arm(self, armed: bool) -> None:
+        self.armed = armed
+        self.products.grad = self.tokens.grad = None
 
     def hook(self, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
         if torch.is_grad_enabled() and self.armed:
@@ -60,17 +68,25 @@ def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
     return layer
 
 
+def no_inputs_seen(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"Newton-Muon saw no inputs of {name} on a refresh step. Build the optimizer before the "
+        "first call of a compiled model, and call the layer itself rather than using its weight."
+    )
+
+
 class CovarianceProbe:
     def __init__(self, layers: Mapping[str, nn.Module], names: list[str], blocks: int) -> None:
         self.layers = {name: tapped_layer(layers, name) for name in names}
-        self.taps = {layer: InputTap(layer.weight, blocks) for layer in self.layers.values()}
+        self.taps = {
+            layer: InputTap(layer.weight, blocks, layer.in_features // blocks) for layer in self.layers.values()
+        }
         for layer, tap in self.taps.items():
             weakref.finalize(self, layer.register_forward_pre_hook(tap.hook).remove)
 
     def arm(self, armed: bool) -> None:
         for tap in self.taps.values():
-            tap.armed = armed
-            tap.products.grad = tap.tokens.grad = None
+            tap.arm(armed)
 
     def collect(self, trained: set[str]) -> dict[str, Tensor]:
         dummies = [dummy for tap in self.taps.values() for dummy in (tap.products, tap.tokens)]
@@ -79,10 +95,7 @@ class CovarianceProbe:
         tokens = dict(zip(self.taps, torch.stack(sums[1::2]).tolist(), strict=True))
         for name, layer in self.layers.items():
             if name in trained and not tokens[layer]:
-                raise RuntimeError(
-                    f"Newton-Muon saw no inputs of {name} on a refresh step. Build the optimizer before the "
-                    "first call of a compiled model, and call the layer itself rather than using its weight."
-                )
+                raise no_inputs_seen(name)
         means = {layer: products[layer] / max(tokens[layer], 1) for layer in self.taps}
         return {name: means[layer] for name, layer in self.layers.items()}
 

@@ -33,9 +33,14 @@ def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
     return product
 
 
+def commuting_product(x: Tensor, y: Tensor) -> Tensor:
+    """XY, where that is known to be symmetric, as for two functions of one symmetric matrix."""
+    return symmetric_product(x, y.mT) if pays_to_band(x) else x @ y
+
+
 def gram(x: Tensor) -> Tensor:
     """XXᵀ"""
-    return symmetric_product(x, x) if pays_to_band(x) else x @ x.mT
+    return commuting_product(x, x.mT)
 
 
 def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> None:
@@ -68,6 +73,10 @@ def frobenius(x: Tensor) -> Tensor:
 def inner(x: Tensor, y: Tensor) -> Tensor:
     """⟨X, Y⟩"""
     return (x * y).sum(-1, keepdim=True).sum(-2, keepdim=True)
+
+
+def trace(x: Tensor) -> Tensor:
+    return x.diagonal(dim1=-2, dim2=-1).sum(-1, dtype=torch.promote_types(x.dtype, torch.float32))[..., None, None]
 
 
 def schatten4(x: Tensor) -> Tensor:

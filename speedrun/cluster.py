@@ -1,4 +1,4 @@
-"""Join the other ranks, and move small things between the device and the host without a stall."""
+"""Join the other ranks, and move batches to the device without a stall."""
 
 import os
 from collections.abc import Iterator
@@ -27,17 +27,3 @@ def process_group(device_type: str) -> Iterator[torch.device]:
 
 def send_to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-class LateRead:
-    """A small tensor on its way to the host. Read a step later, it has arrived and the GPU never idles."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.device, self.copy = tensor.device, tensor.to("cpu", non_blocking=True)
-        if self.device.type == "cuda":
-            self.arrived = torch.cuda.current_stream().record_event()
-
-    def tolist(self) -> list[float]:
-        if self.device.type == "cuda":
-            self.arrived.synchronize()
-        return self.copy.tolist()

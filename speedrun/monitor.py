@@ -10,8 +10,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from optimizers.late_read import LateRead
 from optimizers.ranks import Ranks
-from speedrun.cluster import LateRead
 from speedrun.logs.format import LOG_SEPARATOR
 from speedrun.plan import Plan
 from speedrun.refusal import Diverged

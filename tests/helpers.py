@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks.plain import PUBLISHED_STEPS
+from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
 from speedrun.cli import run_speedrun
 from speedrun.options import trainer_parser
 from speedrun.planning import plan_run
@@ -138,3 +140,29 @@ def run_alone(script, folder, ranks=2):
 
 def documented_recipe():
     return re.search(r"```python\n(.*?)```", (ROOT / "docs/ideas.md").read_text(), re.DOTALL)[1]
+
+
+def update_of(kind, grad, group=None, **options):
+    """The step of a torch-style class from zero, at a rate of 1 with no momentum."""
+    weight = torch.nn.Parameter(torch.zeros_like(grad))
+    weight.grad = grad
+    kind([{"params": [weight], **(group or {})}], lr=1, weight_decay=0, momentum=0, **options).step()
+    return -weight.detach()
+
+
+CLASSES = {
+    "muon": Muon,
+    "contra": ContraMuon,
+    "soft": SoftMuon,
+    "contra-soft": partial(ContraSoftMuon, steps=6),
+    "ht-svd": HTMuon,
+    "ht-ns": partial(HTMuon, method="ns"),
+    "newton": partial(NewtonMuon, period=2),
+}
+
+
+def train_steps(model, optimizer, steps, rank=0, ranks=1):
+    for step in steps:
+        optimizer.zero_grad()
+        model(*(part.tensor_split(ranks)[rank] for part in toy_batch(step))).mul(ranks / 96).backward()
+        optimizer.step()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,10 @@ def where_live(live: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
     return new.where(live.view([-1] + [1] * (new.ndim - 1)), old)
 
 
+def live_grad(grad: Tensor, live: Tensor | None) -> Tensor:
+    return widened(grad) if live is None else where_live(live, widened(grad), 0.0)
+
+
 def check_out(stored: State, live: Tensor | None) -> State:
     """The state as stages see it: at least float32, and a copy if some changes may have to be dropped."""
     return {key: widened(value, copy=live is not None) for key, value in stored.items()}
@@ -83,7 +88,7 @@ def advance_stack(
     stages: list[Stage], lr: Tensor, backend: Backend, grad: Tensor, weight: Tensor, state: State, live: Tensor | None
 ) -> None:
     """W ← constrain(W − lr · direction(G)), in place. A matrix that is not live keeps its weight and state."""
-    grad = widened(grad) if live is None else where_live(live, widened(grad), 0.0)
+    grad = live_grad(grad, live)
     step = Step(grad, widened(weight), lr, check_out(state, live), backend, weight.dtype)
     for stage in reversed(stages):
         step.weight = stage.origin(step.weight, step.state)
@@ -101,10 +106,10 @@ def advance_stack(
 
 
 @cache
-def compiled_advance() -> Callable[..., None]:
-    # Each bucket is a graph of this one function, and a recipe can have more than the 8 allowed by default.
+def compiled_by_shape(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Each bucket is a graph of the same function, and a recipe can have more than the 8 allowed by default.
     roomy = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)
-    return roomy(torch.compile(advance_stack, fullgraph=True, dynamic=False))
+    return roomy(torch.compile(function, fullgraph=True, dynamic=False))
 
 
 class Bucket:
@@ -115,7 +120,7 @@ class Bucket:
     ) -> None:
         self.stack, self.group, self.grad, self.weight = stack, group, grad, weight
         self.backend = fastest_backend(weight) if backend is None else backend
-        self.advance = compiled_advance() if compiled else advance_stack
+        self.advance = compiled_by_shape(advance_stack) if compiled else advance_stack
         self.state = initial_state(group.stages, weight)
 
     def step(self, live: Tensor | None) -> None:
@@ -130,8 +135,7 @@ class Bucket:
     def prepare(self, t: int, live: Tensor | None) -> None:
         for stage in self.group.stages:
             if stage.prepare_due(t):
-                grad = widened(self.grad) if live is None else where_live(live, widened(self.grad), 0.0)
-                self.change_state(partial(stage.prepare, grad), live)
+                self.change_state(partial(stage.prepare, live_grad(self.grad, live)), live)
 
     def refresh(self, t: int, live: Tensor | None) -> None:
         for stage in self.group.stages:

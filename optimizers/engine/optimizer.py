@@ -16,14 +16,11 @@ from optimizers.engine.lane import Lane, copy_pairs
 from optimizers.engine.layout import Stack, plan_lanes
 from optimizers.engine.probes import Probes
 from optimizers.engine.saving import STATE_FORMAT, gather_state, scatter_state
-from optimizers.engine.workers import run_side_by_side
+from optimizers.engine.workers import CPU_STACK_ENTRIES, run_side_by_side
 from optimizers.ranks import Ranks
 from optimizers.recipe import Recipe
 from optimizers.schedules import Clock
 from optimizers.stage import Backend
-
-# Run eagerly on a CPU, stacks of this many entries stay in the cache and reuse their memory.
-CPU_STACK_ENTRIES = 2**20
 
 
 class ShardedOptimizer:

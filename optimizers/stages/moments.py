@@ -32,6 +32,14 @@ class Nesterov(Stage):
 
 
 @dataclass(frozen=True)
+class Momentum(Nesterov):
+    """B ← lerp(B, G, 1 − μ), then B itself."""
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        return step.state["momentum"].lerp_(update, 1 - self.momentum).clone()
+
+
+@dataclass(frozen=True)
 class SummedNesterov(Nesterov):
     """B ← μB + G, then G + μB: `Nesterov`, 1/(1 − μ) times as large."""
 

@@ -27,6 +27,18 @@ class RootWidth(Stage):
 
 
 @dataclass(frozen=True)
+class Scale(Stage):
+    """U · factor"""
+
+    factor: Setting
+
+    rowwise = True
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        return update * self.factor
+
+
+@dataclass(frozen=True)
 class Floor(Stage):
     """If ‖U‖ < share · ‖W‖, scale U up to that norm."""
 

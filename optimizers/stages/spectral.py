@@ -6,8 +6,8 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from optimizers.backends import NS12, Iteration, Space, open_space
-from optimizers.checks import RecipeError, check_choice
+from optimizers.backends import NS12, Iterates, Iteration, Space, open_space
+from optimizers.checks import check_choice
 from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, ratio
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, Step
@@ -29,11 +29,13 @@ class Spectral(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         space = open_space(update, step.backend)
-        size = space.norm(space.start, self.norm)
-        bound = size + 1e-7 if self.norm == "frobenius" else size.clamp(min=1e-7)
-        return space.to_matrix(self.combine(space.iterates(space.start / bound, self.iteration), space))
+        return space.to_matrix(self.combine(space.iterates(self.first_iterate(space), self.iteration), space))
 
-    def combine(self, iterates: list[Tensor], space: Space) -> Tensor:
+    def first_iterate(self, space: Space) -> Tensor:
+        size = space.norm(space.start, self.norm)
+        return space.start / (size + 1e-7 if self.norm == "frobenius" else size.clamp(min=1e-7))
+
+    def combine(self, iterates: Iterates, space: Space) -> Tensor:
         return iterates[-1]
 
     def fit(self, x: Tensor, size: Tensor, space: Space) -> Tensor:
@@ -59,7 +61,7 @@ class Contra(Spectral):
 
     contra: Setting
 
-    def combine(self, iterates: list[Tensor], space: Space) -> Tensor:
+    def combine(self, iterates: Iterates, space: Space) -> Tensor:
         top = estimate_top_singular_value(space.matrix).clamp(min=SMALLEST_DIVISOR)
         damped = iterates[-1] - space.start * (self.contra / top)
         return self.fit(damped, space.norm(iterates[-1], self.norm), space)
@@ -78,14 +80,11 @@ class ContraToSoft(Spectral):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1 <= len(self.weights) <= self.iteration.count + 1:
-            raise RecipeError(f"{len(self.weights)} weights do not fit the iterates X₀ … X{self.iteration.count}")
+        self.iteration.check_weights(self.weights)
 
-    def combine(self, iterates: list[Tensor], space: Space) -> Tensor:
+    def combine(self, iterates: Iterates, space: Space) -> Tensor:
         size = space.norm(iterates[-1], self.norm)
         damped = iterates[-1] - self.contra * iterates[0]
-        softened = self.weights[0] * iterates[0]
-        for index in range(1, len(self.weights)):
-            softened = softened.add(iterates[index], alpha=self.weights[index])
+        softened = iterates.weighted(self.weights)
         blend = self.fit(damped, size, space).lerp(self.fit(softened, size, space), self.soft)
         return self.fit(blend, size, space)

@@ -56,7 +56,16 @@ def facts_of(plan: Plan) -> Facts:
     facts |= {f"stage.{hook}": False for hook in ("origin", "map_back", "unshifted") if not plan.recipe.overrides(hook)}
     facts["recipe.validated_finely_from"] = bool(plan.recipe.validated_finely_from)
     facts |= {"device.type == 'cuda'": on_gpu, "device_type == 'cuda'": on_gpu}
-    cpu_only = ("eager_cpu", "z.is_cpu", "pays_to_band(x)", "backend is None", "backend == 'eigen'")
+    cpu_only = (
+        "eager_cpu",
+        "z.is_cpu",
+        "x.is_cpu",
+        "update.is_cpu",
+        "pays_to_band(square)",
+        "pays_to_band(x)",
+        "backend is None",
+        "backend == 'eigen'",
+    )
     return facts | dict.fromkeys(cpu_only if on_gpu else (), False)
 
 

@@ -1,0 +1,87 @@
+"""Cut the parameters into batches, deal them out to the ranks, and run one step of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import Tensor
+
+from optimizers.classes.batch import Batch, Kind, Member
+from optimizers.classes.sharing import Sharing
+from optimizers.engine.workers import CPU_STACK_ENTRIES, run_side_by_side
+from optimizers.stage import Backend
+
+# These bound the working memory, whatever the size of the model.
+GPU_STACK_ENTRIES = 2**25
+CPU_WAVE_STACKS = 32
+
+
+def cost(batch: Batch) -> int:
+    return len(batch.members) * (batch.kind.matrices.cost if batch.kind.matrices else 0)
+
+
+def cut(kind: Kind, members: list[Member]) -> Iterator[list[Member]]:
+    most_entries = CPU_STACK_ENTRIES if kind.device.type == "cpu" else GPU_STACK_ENTRIES
+    sharers = kind.sharing.count if kind.matrices else 1
+    depth = max(1, most_entries // kind.shape.numel())
+    parts = min(len(members), sharers * math.ceil(len(members) / (sharers * depth)))
+    return (members[part::parts] for part in range(parts))
+
+
+def deal(batches: list[Batch], sharing: Sharing) -> Iterator[list[Batch]]:
+    """Waves of batches that are worked on at once. The costliest go first, each to the rank with the least to do."""
+    batches = sorted(batches, key=cost, reverse=True)
+    size = sharing.count * (CPU_WAVE_STACKS if batches[0].kind.device.type == "cpu" else 2)
+    for start in range(0, len(batches), size):
+        loads = [0] * sharing.count
+        for batch in batches[start : start + size]:
+            batch.owner = loads.index(min(loads))
+            loads[batch.owner] += cost(batch)
+        yield batches[start : start + size]
+
+
+class Waves:
+    def __init__(self, kinds: Mapping[Kind, list[Member]], backend: Backend | None, compiled: bool | None) -> None:
+        self.batches = [Batch(kind, part, backend, compiled) for kind in kinds for part in cut(kind, kinds[kind])]
+        self.eager_cpu = not compiled and all(kind.device.type == "cpu" for kind in kinds)
+        by_ranks = defaultdict(list)
+        for batch in self.batches:
+            if batch.kind.matrices:
+                by_ranks[Sharing(batch.kind.sharing.group)].append(batch)
+        self.waves = [wave for sharing, batches in by_ranks.items() for wave in deal(batches, sharing)]
+
+    def step(self, gradient: Callable[[Batch], Tensor], live: Tensor) -> None:
+        all_live = self.eager_cpu and bool(live.all())  # on a CPU, looking at the mask costs less than using it
+        masks = {batch: None if all_live else live.to(batch.kind.device)[batch.positions] for batch in self.batches}
+        for wave in self.waves:
+            self.step_wave(wave, gradient, masks)
+        for batch in self.batches:
+            if not batch.kind.matrices:
+                batch.move(gradient(batch), masks[batch])
+
+    def step_wave(
+        self, wave: list[Batch], gradient: Callable[[Batch], Tensor], masks: Mapping[Batch, Tensor | None]
+    ) -> None:
+        if all(batch.kind.sharing.group is None for batch in wave):
+            grads = {batch: gradient(batch) for batch in wave}
+
+            def step_alone(batch: Batch) -> None:
+                batch.move(batch.reshape_spectrum(batch.average(grads.pop(batch), masks[batch])), masks[batch])
+
+            self.work_on(wave, step_alone)
+            return
+        parts = {batch: batch.average(gradient(batch), masks[batch]) for batch in wave}
+        arriving = {batch: batch.kind.sharing.collect(parts[batch], batch.owner) for batch in wave}
+        wholes = {batch: wait() for batch, wait in arriving.items()}
+        own = {batch: wholes[batch] for batch in wave if batch.owner == batch.kind.sharing.rank}
+        self.work_on(list(own), lambda batch: own.update({batch: batch.reshape_spectrum(own[batch])}))
+        arriving = {batch: batch.kind.sharing.hand_back(own.get(batch), parts[batch], batch.owner) for batch in wave}
+        for batch, wait in arriving.items():
+            batch.move(wait(), masks[batch])
+
+    def work_on(self, batches: list[Batch], work: Callable[[Batch], None]) -> None:
+        if self.eager_cpu and sum(map(cost, batches)) > 2**26:  # below that, starting threads costs more than it saves
+            run_side_by_side(work, batches)
+        else:
+            for batch in batches:
+                work(batch)

@@ -1,0 +1,162 @@
+"""The torch-style classes against the SVD, against torch.optim.Muon, and against Newton-Muon's three statements."""
+
+import math
+
+import pytest
+import torch
+from helpers import distance, update_of, with_spectrum
+from torch import nn
+
+from optimizers import NS12, ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon, fit_weights, power_weights
+
+SHAPES = [(48, 48), (96, 24), (24, 96), (200, 130)]
+
+
+def iterates(x, a=2, b=-1.5, c=0.5, count=12):
+    return [x, *(x := a * x + b * x**3 + c * x**5 for _ in range(count))]
+
+
+def polar(matrix):
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right
+
+
+FORMULAS = {
+    "muon": (Muon, {}, lambda s: iterates(s / s.norm(), 3.4445, -4.775, 2.0315, 5)[-1]),
+    "contra": (ContraMuon, {}, lambda s: 1.25 - 0.25 * s),
+    "contra-1": (ContraMuon, {"contra": 1}, lambda s: 2 - s),
+    "soft": (SoftMuon, {}, lambda s: s**0.1),
+    "soft-0.9": (SoftMuon, {"power": 0.9}, lambda s: s**0.9),
+    "weights": (SoftMuon, {"weights": [0.5, 0, 0.5]}, lambda s: (s + iterates(s)[2]) / 2),
+    "curve": (SoftMuon, {"curve": lambda s: 1.1 * s / (s + 0.1)}, lambda s: 1.1 * s / (s + 0.1)),
+    "ht-svd": (HTMuon, {"power": 0.3}, lambda s: s**0.3),
+    "ht-ns": (HTMuon, {"method": "ns"}, lambda s: s**0.125),
+    "ht-ns-0.5": (HTMuon, {"method": "ns", "power": 0.5}, lambda s: s**0.5),
+}
+
+
+@pytest.mark.parametrize("backend", ["float32", "eigen"])
+@pytest.mark.parametrize("method", FORMULAS)
+def test_singular_values_follow_the_formula(method, backend):
+    kind, options, formula = FORMULAS[method]
+    for rows, columns in SHAPES:
+        count = min(rows, columns)
+        for values in (torch.logspace(0, -3, count).double(), torch.linspace(1, 0.001, count).double()):
+            matrix, left, right = with_spectrum(rows, columns, values)
+            found = update_of(kind, matrix.float(), backend=backend, **options) / max(1, rows / columns) ** 0.5
+            wanted = formula(values)
+            assert torch.linalg.matrix_norm(found - left * wanted @ right.T, 2) < 0.01 * wanted.max()
+
+
+@pytest.mark.parametrize("power", [0.001, 0.05, 0.1, 0.125, 0.25, 0.4, 0.5, 0.6, 0.75, 0.99])
+def test_fitted_weights_are_a_mean_within_a_thousandth_of_the_power(power):
+    weights, values = power_weights(power), torch.logspace(0, -3, 20011, dtype=torch.float64)
+    assert len(weights) == 13 and min(weights) >= 0 and math.isclose(sum(weights), 1)
+    assert (sum(w * x for w, x in zip(weights, iterates(values), strict=True)) - values**power).abs().max() < 0.001
+
+
+def test_a_curve_may_be_written_with_any_library_and_a_poor_fit_is_reported():
+    assert fit_weights(math.sqrt) == pytest.approx(fit_weights(torch.sqrt)) == pytest.approx(power_weights(0.5, NS12))
+    with pytest.warns(UserWarning, match="0.250 off this curve"):
+        SoftMuon([nn.Parameter(torch.ones(2, 2))], curve=lambda s: s**2)
+
+
+def test_the_schedule_goes_from_contra_through_muon_to_soft():
+    values = torch.logspace(0, -3, 16).double()
+    matrix, left, right = with_spectrum(16, 16, values)
+    weight = nn.Parameter(torch.zeros(16, 16))
+    optimizer = ContraSoftMuon([weight], lr=1, weight_decay=0, steps=100, contra=0.5, power=0.25)
+    wanted = {0: 1.5 - 0.5 * values, 33: 1.25 - 0.25 * values, 66: 1, 82: 1, 89: (1 + values**0.25) / 2}
+    wanted |= dict.fromkeys((96, 104), values**0.25)
+    for step in range(105):
+        weight.data, weight.grad = torch.zeros(16, 16), matrix.float()
+        optimizer.step()
+        if step in wanted:
+            assert (-left.T @ weight.detach().double() @ right).diagonal().sub(wanted[step]).abs().max() < 0.005, step
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lr": torch.tensor([0.02]), "nesterov": False, "momentum": 0.8, "adjust_lr_fn": "match_rms_adamw"},
+        {"ns_coefficients": (2, -1.5, 0.5), "ns_steps": 3, "weight_decay": 2.0, "eps": 5.0},
+    ],
+)
+def test_muon_gives_the_results_of_torchs_own(options):
+    torch.manual_seed(0)
+    starts = [torch.randn(shape) for shape in [(32, 32), (32, 32), (64, 16), (16, 64), (1, 8)]]
+    ours, theirs = ([nn.Parameter(start.clone()) for start in starts] for _ in range(2))
+    optimizers = [Muon(ours, **options), torch.optim.Muon(theirs, **options)]
+    assert optimizers[1].defaults.items() <= optimizers[0].defaults.items()
+    for step in range(6):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        if step == 3:  # its checkpoints load too
+            optimizers[0] = Muon(ours)
+            optimizers[0].load_state_dict(optimizers[1].state_dict())
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, start in zip(ours, theirs, starts, strict=True):
+        assert distance(one.detach() - start, other.detach() - start) < 0.03
+
+
+def quadratic(seed, outputs=5, inputs=9):
+    """A layer with the Hessian (ZZᵀ/N) ⊗ H, at the distance D from its minimum."""
+    generator = torch.Generator().manual_seed(seed)
+    z, root, d = (
+        torch.randn(shape, generator=generator, dtype=torch.float64)
+        for shape in [(40, inputs), (outputs, 3 * outputs), (outputs, inputs)]
+    )
+    return z * torch.logspace(0, -1, inputs), root @ root.T, d
+
+
+def newton_direction(z, grad):
+    """NewtonMuon's step with no memory and no ridge, for these inputs and this gradient."""
+    layer = nn.Linear(grad.size(1), grad.size(0), bias=False, dtype=torch.float64)
+    optimizer = NewtonMuon(layer, lr=1, weight_decay=0, period=1, beta=0, ridge=0, ns_steps=25)
+    layer(z).sum().backward()
+    layer.weight.data, layer.weight.grad = torch.zeros_like(grad), grad
+    optimizer.step()
+    return -layer.weight.detach()
+
+
+@pytest.mark.parametrize("seed", range(10))
+class TestNewtonMuonsStatements:
+    def test_with_the_true_displacement_it_is_newtons_step(self, seed):
+        z, hessian, d = quadratic(seed)
+        values, vectors = torch.linalg.eigh(d @ d.T)
+        root, grad = vectors * values.sqrt() @ vectors.T, hessian @ d @ z.T @ z / len(z)
+        assert distance(root @ newton_direction(z, root @ grad), d) < 1e-4
+
+    def test_an_isotropic_displacement_gives_it_and_isotropic_inputs_give_muon(self, seed):
+        z, hessian, d = quadratic(seed)
+        assert distance(newton_direction(z, hessian @ polar(d) @ z.T @ z / len(z)), polar(d)) < 1e-4
+        assert distance(newton_direction(3 * polar(z), hessian @ d), polar(hessian @ d)) < 1e-4
+
+    def test_it_descends(self, seed):
+        z, _, grad = quadratic(seed)
+        for each in (grad, grad[:, :1] @ grad[:1], grad @ z.T @ z):
+            assert (each * newton_direction(z, each)).sum() > 0
+
+
+def test_on_badly_conditioned_inputs_newton_muon_needs_far_fewer_steps():
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ polar(torch.randn(16, 16))
+    target = polar(torch.randn(16, 16))
+
+    def reaches(kind, steps, lr, **options):
+        layer = nn.Linear(16, 16, bias=False)
+        nn.init.zeros_(layer.weight)
+        optimizer = kind(layer, lr=lr, weight_decay=0, momentum=0, **options)
+        cooldown = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (layer(inputs) - inputs @ target.T).square().mean().backward()
+            optimizer.step()
+            cooldown.step()
+        return distance(layer.weight.detach(), target) < 0.05
+
+    rates, converged = (0.03, 0.1, 0.3, 1), {"ns_coefficients": (2, -1.5, 0.5), "ns_steps": 12}
+    assert any(reaches(NewtonMuon, 20, lr, period=1, beta=0, ridge=1e-6) for lr in rates)
+    assert not any(reaches(Muon, steps, lr, **converged) for lr in rates for steps in (20, 80))
