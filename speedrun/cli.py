@@ -14,6 +14,7 @@ from speedrun.options import Parser, add_ranks_option, add_run_options, add_trai
 from speedrun.refusal import brief_errors
 
 MOST_SEEDS = 1000
+PICTURES = "methods, iterates, sums, fit, shares"
 
 
 def finite_float(text: str) -> float:
@@ -55,6 +56,14 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     ).add_argument
     add("name", nargs="?", metavar="NAME|FILE.py")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="show the recipe after this change")
+
+    add = command("spectrum", "spectrum.spectrum", "draw what a method does to singular values").add_argument
+    add("what", nargs="?", default="methods", metavar="WHAT", help=f"{PICTURES}, or a recipe; default: methods")
+    add("--recipe", metavar="NAME|FILE.py", help="the same as a recipe for WHAT")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting of the recipe")
+    add("--power", type=finite_float, metavar="P", help="of Soft-Muon and HTMuon; default: 0.1, or several for fit")
+    add("--contra", type=finite_float, metavar="C", help="default: 0.25, or several for shares")
+    add("--out", "-o", type=Path, default=Path("spectrum.png"), metavar="FILE", help="default: %(default)s")
 
     bundle = command(
         "bundle", "commands.recipes.bundle", "write a run as one script; by default, of the benchmark on GPUs"

@@ -56,7 +56,8 @@ def test_fitted_weights_are_a_mean_within_a_thousandth_of_the_power(power):
 
 
 def test_a_curve_may_be_written_with_any_library_and_a_poor_fit_is_reported():
-    assert fit_weights(math.sqrt) == pytest.approx(fit_weights(torch.sqrt)) == pytest.approx(power_weights(0.5, NS12))
+    for curve in (math.sqrt, torch.sqrt):
+        assert fit_weights(curve) == pytest.approx(power_weights(0.5, NS12))
     with pytest.warns(UserWarning, match="0.250 off this curve"):
         SoftMuon([nn.Parameter(torch.ones(2, 2))], curve=lambda s: s**2)
 
@@ -143,7 +144,7 @@ class TestNewtonMuonsStatements:
 def test_on_badly_conditioned_inputs_newton_muon_needs_far_fewer_steps():
     torch.manual_seed(0)
     inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ polar(torch.randn(16, 16))
-    target = polar(torch.randn(16, 16))
+    target = torch.randn(16, 16) / 4
 
     def reaches(kind, steps, lr, **options):
         layer = nn.Linear(16, 16, bias=False)

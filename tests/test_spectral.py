@@ -122,8 +122,10 @@ def test_contra_and_soft_take_one_pass():
             apply(stage, torch.ones(64, 256), "float32")
         return counter.get_total_flops()
 
-    assert operations(Contra(contra=0.2)) < 1.01 * operations(Spectral())
-    assert operations(soft_stage(0.1, 0.4)) < 1.2 * operations(Spectral())  # five Gram norms
+    plain_pass = 12 * 2 * 64 * 64 * (256 + 64 + 256)
+    assert operations(Spectral()) < 0.6 * plain_pass  # the Gram form
+    assert operations(Contra(contra=0.2)) - operations(Spectral()) < 0.01 * plain_pass
+    assert operations(soft_stage(0.1, 0.4)) < 0.8 * plain_pass  # five Gram norms, and a product for each run
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 9), (2, 385, 40), (1, 700, 450), (1, 450, 700)])

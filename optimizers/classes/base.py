@@ -227,10 +227,9 @@ class SpectralOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self.read_verdict()
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             if (layout := self.current_layout()) is not None:
-                with torch.autocast(layout.members[0].parameter.device.type.replace("meta", "cpu"), enabled=False):
-                    self.take_step(layout)
+                self.take_step(layout)
         return loss
 
     def take_step(self, layout: Layout) -> None:

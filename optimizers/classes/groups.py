@@ -83,7 +83,7 @@ def outline(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[ob
     return [
         (
             id(group),
-            [group[key] for key in keys],
+            [group.get(key) for key in keys],
             [(id(p), p.requires_grad, p.dtype, p.device) for p in group["params"]],
         )
         for group in groups

@@ -33,7 +33,8 @@ class Matrices:
 
     @property
     def cost(self) -> int:
-        return self.count * sum(math.prod(shape) * min(shape) for shape in self.shapes)
+        """Roughly, in the Gram form."""
+        return self.count * sum(min(shape) ** 2 * (min(shape) + sum(shape)) for shape in self.shapes)
 
     def __str__(self) -> str:
         counts = Counter(self.shapes * self.count)

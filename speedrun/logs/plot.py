@@ -10,6 +10,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from speedrun.figures import STYLE, save_figure
 from speedrun.logs import rules
 from speedrun.logs.evidence import gather, without_seed
 from speedrun.logs.reading import Run
@@ -18,7 +19,6 @@ from speedrun.logs.result import loss_fields
 from speedrun.refusal import Refusal
 
 CLOSE_UP = 0.1  # the last part of each run
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @dataclass
@@ -109,7 +109,4 @@ def draw(results: list[tuple[str, list[Run]]], out: Path, field: str, by_time: b
             axes.set(title=title, xlabel="training time (s)" if by_time else "step", ylabel=field)
         lines = whole.get_lines()
         figure.legend(lines, [line.get_label() for line in lines], loc="outside lower center", ncols=2, frameon=False)
-        if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise Refusal(f"{out} must end in the name of a picture format, such as .png, .svg or .pdf.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=130)
+        save_figure(figure, out)
