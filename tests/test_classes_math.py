@@ -144,10 +144,10 @@ class TestNewtonMuonsStatements:
 def test_on_badly_conditioned_inputs_newton_muon_needs_far_fewer_steps():
     torch.manual_seed(0)
     inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ polar(torch.randn(16, 16))
-    target = torch.randn(16, 16) / 4
+    target = torch.randn(4, 16) / 4
 
     def reaches(kind, steps, lr, **options):
-        layer = nn.Linear(16, 16, bias=False)
+        layer = nn.Linear(16, 4, bias=False)
         nn.init.zeros_(layer.weight)
         optimizer = kind(layer, lr=lr, weight_decay=0, momentum=0, **options)
         cooldown = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
