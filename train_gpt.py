@@ -6,6 +6,7 @@
 The benchmark fixes the model, the data and the batch. A recipe gives the initial weights and the optimizer.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +18,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optimizers import Recipe, RecipeError, ShardedOptimizer, load_recipe
+from optimizers.engine.bucket import compiled_by_shape
 from optimizers.ranks import Ranks
 from speedrun.bundling.script import write_script
 from speedrun.cluster import process_group, send_to_device
+from speedrun.cross_entropy import CrossEntropy, score_chunk
 from speedrun.machine import gpu_limits_explained
 from speedrun.monitor import Monitor
 from speedrun.options import trainer_parser
 from speedrun.plan import Plan
 from speedrun.planning import plan_run
-from speedrun.progress import ProgressMonitor
 from speedrun.refusal import brief_errors
 from speedrun.shards import Tokens, batches_in
 
@@ -35,6 +37,7 @@ from speedrun.shards import Tokens, batches_in
 RMS_EPS = 2.0**-23
 ATTENTION_SCALE = 0.12
 LOGIT_CAP = 15
+TABULATED_POSITIONS = 1024
 
 
 def rms(x: Tensor, gains: Tensor | None = None) -> Tensor:
@@ -51,25 +54,37 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.type_as(x), self.bias if self.bias is None else self.bias.type_as(x))
+    def forward(self, x: Tensor, beside: tuple[nn.Linear, ...] = ()) -> Tensor:
+        """With layers `beside` it, all their outputs from one product."""
+        layers = (self, *beside)
+        bias = None if self.bias is None else joined([layer.bias for layer in layers], x.dtype)
+        return F.linear(x, joined([layer.weight for layer in layers], x.dtype), bias)
+
+
+def joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype)
 
 
 class Rotary(nn.Module):
     """Turn the two halves of each head by position × frequency."""
 
     frequencies: Tensor
+    table: Tensor
 
     def __init__(self, frequencies: Tensor) -> None:
         super().__init__()
         self.register_buffer("frequencies", frequencies, persistent=False)
+        self.register_buffer("table", self.tabulate(TABULATED_POSITIONS), persistent=False)
+
+    def tabulate(self, length: int) -> Tensor:
+        angles = torch.arange(length, device=self.frequencies.device)[:, None, None] * self.frequencies
+        return torch.stack([angles.cos().repeat(1, 1, 2), torch.cat([angles.sin(), -angles.sin()], dim=-1)])
 
     def forward(self, heads: Tensor) -> Tensor:
-        positions = torch.arange(heads.size(1), dtype=torch.float32, device=heads.device)
-        angles = positions[:, None, None] * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
-        first, second = heads.float().chunk(2, dim=-1)
-        return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1).type_as(heads)
+        length, wide = heads.size(1), heads.float()
+        cos, sin = self.table[:, :length] if length <= TABULATED_POSITIONS else self.tabulate(length)
+        swapped = wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return (wide * cos).addcmul(swapped, sin).type_as(heads)
 
 
 class Attention(nn.Module):
@@ -82,7 +97,9 @@ class Attention(nn.Module):
         self.rotary = Rotary(frequencies)
 
     def heads(self, x: Tensor) -> list[Tensor]:
-        return [layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v)]
+        is_fused = torch.compiler.is_compiling()  # which bypasses the hooks of k and v
+        parts = self.q(x, beside=(self.k, self.v)).chunk(3, dim=-1) if is_fused else (self.q(x), self.k(x), self.v(x))
+        return [part.unflatten(-1, (-1, self.head_dim)) for part in parts]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in (self.rotary(q), self.rotary(k), v))
@@ -119,6 +136,15 @@ class Block(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
+class Head(Linear):
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__(width, vocab_size)
+        self.loss = CrossEntropy(LOGIT_CAP)
+
+    def forward(self, x: Tensor, targets: Any = None) -> Tensor:
+        return self.loss(x, self.weight, self.bias, targets)
+
+
 class GPT(nn.Module):
     def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
         super().__init__()
@@ -126,19 +152,17 @@ class GPT(nn.Module):
         self.norm1 = RMSNorm(model_dim)
         self.blocks = nn.ModuleList(Block(model_dim, head_dim) for _ in range(num_layers))
         self.norm2 = RMSNorm(model_dim)
-        self.proj = Linear(model_dim, vocab_size)
+        self.proj = Head(model_dim, vocab_size)
 
     def use_bf16(self) -> None:
         self.embed.bfloat16()
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy, summed over the tokens."""
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The cross-entropy, summed over the tokens. With no targets, the logits."""
         x = self.norm1(self.embed(inputs))
         for block in self.blocks:
             x = block(x)
-        logits = self.proj(self.norm2(x)).float()
-        logits = LOGIT_CAP * logits * (logits.square() + LOGIT_CAP**2).rsqrt()
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
+        return self.proj(self.norm2(x), targets=targets)
 
 
 # ---- The older model ----
@@ -156,6 +180,22 @@ class OlderMLP(MLP):
         return self.proj(F.gelu(self.fc(x)))
 
 
+def older_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), eps=1e-6).to(dtype)
+
+
+class OlderBlock(nn.Module):
+    def __init__(self, width: int, head_dim: int, num_layers: int) -> None:
+        super().__init__()
+        self.attn = OlderAttention(width, 10000 ** (-torch.arange(0, head_dim, 2) / head_dim), bias=False)
+        self.mlp = OlderMLP(width, bias=False)
+        self.depth_scale = (2 * num_layers) ** 0.5
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        x = x + self.attn(older_norm(x, dtype)) / self.depth_scale
+        return x + self.mlp(older_norm(x, dtype))
+
+
 class OlderGPT(nn.Module):
     """No biases, gains or cap on the logits, and an output layer that is the embedding."""
 
@@ -163,28 +203,19 @@ class OlderGPT(nn.Module):
         super().__init__()
         self.is_bf16 = False
         self.embed = nn.Embedding(vocab_size, model_dim)
-        self.blocks = nn.ModuleList()
-        for _ in range(num_layers):
-            attn = OlderAttention(model_dim, 10000 ** (-torch.arange(0, head_dim, 2) / head_dim), bias=False)
-            self.blocks.append(nn.ModuleDict({"attn": attn, "mlp": OlderMLP(model_dim, bias=False)}))
+        self.blocks = nn.ModuleList(OlderBlock(model_dim, head_dim, num_layers) for _ in range(num_layers))
+        self.loss = CrossEntropy(cap=None)
 
     def use_bf16(self) -> None:
         self.is_bf16 = True
 
-    def norm(self, x: Tensor) -> Tensor:
-        normed = F.rms_norm(x, (x.size(-1),), eps=1e-6)
-        return normed.bfloat16() if self.is_bf16 else normed
-
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy, summed over the tokens."""
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The cross-entropy, summed over the tokens. With no targets, the logits."""
         x = self.embed(inputs)
-        block: Any
+        dtype = torch.bfloat16 if self.is_bf16 else x.dtype
         for block in self.blocks:
-            x = x + block.attn(self.norm(x)) / (2 * len(self.blocks)) ** 0.5
-            x = x + block.mlp(self.norm(x))
-        x = self.norm(x)
-        logits = F.linear(x, self.embed.weight.type_as(x)).float()
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
+            x = block(x, dtype)
+        return self.loss(older_norm(x, dtype), self.embed.weight, None, targets)
 
 
 def model_class(recipe: Recipe) -> type[nn.Module]:
@@ -252,9 +283,16 @@ def validation_loss(model: nn.Module, shard: Tokens, plan: Plan, device: torch.d
     return Ranks.current().sum_(total).item() / plan.val_tokens
 
 
-def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
-    plan.check_ranks(Ranks.current().count)
-    val_shard, *train_shards = plan.data.open_shards()
+def compile_by_parts(model: Any) -> None:
+    """One graph serves every block, and each block hands over its gradients as soon as it has them."""
+    parts: list[Any] = [*model.blocks, *(child for child in model.children() if isinstance(child, RMSNorm))]
+    for part in parts:
+        part.forward = compiled_by_shape(part.forward)
+    for loss in (module for module in model.modules() if isinstance(module, CrossEntropy)):
+        loss.score = compiled_by_shape(score_chunk)
+
+
+def set_up(plan: Plan, device: torch.device) -> tuple[nn.Module, ShardedOptimizer]:
     torch.manual_seed(plan.seed)
     model: Any = model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
     plan.recipe.init(model)
@@ -262,14 +300,25 @@ def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
     if plan.bf16:
         model.use_bf16()
     optimizer = ShardedOptimizer(plan.recipe, model, plan.steps, plan.backend, plan.compiled)
-
-    monitor.start()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
+    if optimizer.ranks.connected:
+        parts = [*model.blocks, *(child for child in model.children() if child is not model.blocks)]
+        optimizer.overlap(model, parts, math.ceil(plan.batch_sequences / optimizer.ranks.count / plan.micro_batch))
     if plan.compiled:
-        model.compile(fullgraph=True, dynamic=False)
+        compile_by_parts(model)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
+    return model, optimizer
+
+
+def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
+    plan.check_ranks(Ranks.current().count)
+    val_shard, *train_shards = plan.data.open_shards()
+    model, optimizer = set_up(plan, device)
+    monitor.start()
+    if plan.compiled:
         optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device)), plan))
 
     def validate(step: int) -> None:
+        optimizer.finish_step()
         if plan.recipe.refreshes:
             optimizer.finish_refresh()
         with monitor.clock_stopped():
@@ -283,15 +332,17 @@ def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
     validate(0)
     batches = training_batches(train_shards, plan, device)
     for step in range(1, plan.steps + 1):
-        loss = backpropagate(model, next(batches), plan)
+        monitor.backpropagated(backpropagate(model, next(batches), plan))
         optimizer.step()
         optimizer.zero_grad()
-        monitor.stepped(step, loss, optimizer.finite)
+        monitor.stepped(step, optimizer.finite)
         if plan.validates_at(step):
             validate(step)
 
 
 def main() -> None:
+    from speedrun.progress import ProgressMonitor  # the rest of this file needs only torch and numpy
+
     with brief_errors(RecipeError):
         plan = plan_run(trainer_parser("train_gpt.py").parse_args())
         with gpu_limits_explained(plan.device), process_group(plan.device) as device:

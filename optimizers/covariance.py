@@ -20,8 +20,11 @@ from optimizers.ranks import Ranks
 
 def input_sums(inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     """Σ zzᵀ in the shape and dtype of `like`, and the number of tokens."""
-    z = inputs.reshape(-1, *like.shape[:2]).transpose(0, 1).to(like.dtype)
-    return z.mT @ z, z.new_full((), z.size(1))
+    z = inputs.reshape(-1, *like.shape[:2]).transpose(0, 1)
+    if z.is_cuda and z.element_size() == 2:  # tensor cores multiply these exactly, and add in float32
+        return torch.bmm(z.mT, z, out_dtype=torch.float32), like.new_full((), z.size(1))
+    z = z.to(like.dtype)
+    return z.mT @ z, like.new_full((), z.size(1))
 
 
 class SumsInBackward(torch.autograd.Function):
@@ -57,12 +60,16 @@ class InputTap:
         return None
 
 
-def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
-    """The layer of this weight or, if its parent lists it in `same_input`, the first one listed there."""
-    path, _, kind = parameter.rpartition(".")
+def input_reader(layers: Mapping[str, nn.Module], path: str) -> nn.Module:
+    """This layer or, if its parent lists it in `same_input`, the first one listed there."""
     parent, _, child = path.rpartition(".")
     siblings: tuple[str, ...] = getattr(layers[parent], "same_input", ())
-    layer = layers[parent].get_submodule(siblings[0]) if child in siblings else layers[path]
+    return layers[parent].get_submodule(siblings[0]) if child in siblings else layers[path]
+
+
+def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
+    path, _, kind = parameter.rpartition(".")
+    layer = input_reader(layers, path)
     if kind != "weight" or not isinstance(layer, nn.Linear):
         raise RecipeError(f"{parameter} is not the weight of an nn.Linear, so its inputs cannot be measured")
     return layer

@@ -39,9 +39,12 @@ class Monitor:
                 print(text, file=file)
             print(shown or text, flush=True)
 
-    def stepped(self, step: int, summed_loss: Tensor, finite_gradient: Tensor) -> None:
+    def backpropagated(self, summed_loss: Tensor) -> None:
+        self.summed_loss = self.ranks.sum_(summed_loss)  # after the step, this would wait behind all the weights
+
+    def stepped(self, step: int, finite_gradient: Tensor) -> None:
         """Note step `step` (from 1) and read the one before it, so that the host never holds up the device."""
-        figures = LateRead(torch.stack([self.ranks.sum_(summed_loss), finite_gradient.float()]))
+        figures = LateRead(torch.stack([self.summed_loss, finite_gradient.float()]))
         self.read_last_step()
         self.unread = (step, figures)
 
@@ -58,7 +61,9 @@ class Monitor:
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        self.read_last_step()  # which waits for the device
+        self.read_last_step()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
         if self.since:  # the clock starts after the first validation
             self.seconds += time.perf_counter() - self.since
         yield

@@ -88,7 +88,8 @@ def recipe_curves(recipe: Recipe) -> dict[str, Tensor]:
     groups = [group for group in recipe.groups.values() if any(isinstance(s, SPECTRAL_STAGES) for s in group.stages)]
     if not groups:
         raise Refusal("this recipe has no spectral stage, so there is no curve to draw.")
-    bound, curves = BoundGroup(groups[-1], torch.device("cpu")), []
+    bound = BoundGroup(groups[-1], torch.device("cpu"))
+    curves: list[tuple[int, Tensor]] = []
     for t in sorted({round(share * (recipe.steps - 1) / 24) for share in range(25)}):
         bound.set_clock(clock := Clock(t, recipe.steps, recipe.steps))
         bound.set_branches(clock)

@@ -65,14 +65,22 @@ SHAPES = {
     "grouped": (nn.Conv2d(4, 8, 3, groups=2), {}, lambda g: torch.cat([conv(part) for part in g.chunk(2)])),
     "transposed": (nn.ConvTranspose2d(3, 16, 2), {}, lambda g: conv(g.transpose(0, 1)).transpose(0, 1)),
     "experts": (holder(experts=torch.zeros(3, 8, 5)), {}, lambda g: torch.stack(each(g))),
-    "stack": (holder(w=torch.zeros(3, 8, 5)), {"layout": "stack", "transposed": True}, lambda g: torch.stack(each(g.mT)).mT),
+    "stack": (
+        holder(w=torch.zeros(3, 8, 5)),
+        {"layout": "stack", "transposed": True},
+        lambda g: torch.stack(each(g.mT)).mT,
+    ),
     "qkv": (holder(qkv=nn.Linear(8, 24)), {}, lambda g: torch.cat(each(g.chunk(3)))),
     "attention": (nn.MultiheadAttention(8, 2), {}, lambda g: torch.cat(each(g.chunk(3)))),
-    "grouped queries": (holder(qkv=nn.Linear(8, 12)), {"split": (8, 2, 2)}, lambda g: torch.cat(each(g.split([8, 2, 2])))),
+    "grouped queries": (
+        holder(qkv=nn.Linear(8, 12)),
+        {"split": (8, 2, 2)},
+        lambda g: torch.cat(each(g.split([8, 2, 2]))),
+    ),
     "head by head": (holder(query_key_value=nn.Linear(8, 24)), {"split": (4, 4, 4)}, by_head),
     "row": (nn.Linear(8, 1), {}, lambda g: g / g.norm()),
     "column": (nn.Linear(1, 9), {}, lambda g: 3 * g / g.norm()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("model", "route", "wanted"), SHAPES.values(), ids=SHAPES)

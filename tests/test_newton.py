@@ -75,7 +75,7 @@ def test_between_refreshes_the_graph_is_that_of_a_model_without_hooks(graphs):
     optimizer = build_optimizer(MEASURING, model)
     assert compile_and_run(model) == bare
     optimizer.step()
-    assert compile_and_run(model).count("autograd_function_apply") == 4  # q, k and v share one
+    assert compile_and_run(model).count("autograd_function_apply") == 4 + 1  # q, k and v share one; 1 is the loss
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

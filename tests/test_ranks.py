@@ -106,7 +106,7 @@ def test_eight_ranks_share_the_work_evenly_and_send_each_byte_once(recipe):
     work, calls, sizes = zip(*(full_size_step(recipe, rank, 8) for rank in range(8)), strict=True)
     assert max(work) < 1.02 * sum(work) / 8
     assert all(sequence == calls[0] for sequence in calls)
-    assert len(calls[0]) == 11
+    assert len(calls[0]) == 2 * 9 + 1  # three lanes each for the MLP and attention; embedding, head and vectors
     sent = Counter()
     for name, size in calls[0]:
         sent[next(kind for kind in ("scatter", "gather", "allreduce") if kind in name)] += size

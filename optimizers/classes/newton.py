@@ -18,7 +18,7 @@ from optimizers.classes.routing import is_conv1d_of_transformers, is_linear
 from optimizers.classes.sharing import is_distributed, local_part, shaped_like, spread, whole_of
 from optimizers.classes.taps import LastSums, LayerTap, usual_blocks
 from optimizers.classes.verdict import Verdict
-from optimizers.covariance import no_inputs_seen
+from optimizers.covariance import input_reader, no_inputs_seen
 from optimizers.engine.bucket import widened
 from optimizers.stage import Stage, State, Step
 from optimizers.stages.newton import Newton
@@ -114,8 +114,10 @@ class NewtonMuon(SpectralOptimizer):
         assert self.model is not None
         # MultiheadAttention uses the weight of its output layer without calling it.
         uncalled = [layer.out_proj for layer in self.model.modules() if isinstance(layer, nn.MultiheadAttention)]
+        by_path = dict(self.model.named_modules())
+        readers = {layer: input_reader(by_path, path) for path, layer in by_path.items()}
         layers = {
-            parameter: [place.layer for place in tied]
+            parameter: [readers[place.layer] for place in tied]
             for parameter, tied in self.places().items()
             if all(place.is_layer_weight and is_linear(place.layer) and place.layer not in uncalled for place in tied)
         }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimizers.classes.sharing import is_distributed
 from optimizers.covariance import InputTap, SumsInBackward, input_sums
 
 # A block of the covariance is at most this wide: 64 MB, and as much for its inverse.
@@ -61,7 +62,7 @@ class LayerTap(InputTap):
         if torch.compiler.is_compiling():
             tapped = SumsInBackward.apply(inputs, *dummies)
         else:
-            if layer.weight is self.parameter and self.parameter.grad is None:
+            if not is_distributed(self.parameter) and self.parameter.grad is None:
                 self.arm(True)  # the earlier passes were dropped, as after a GradScaler's overflow
             tapped = SharedSums.apply(inputs, *dummies, self.memory)
         return ((tapped, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): tapped})

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from optimizers.backends import fastest_backend
 from optimizers.checks import RecipeError
-from optimizers.engine.layout import Stack
+from optimizers.engine.lane import copy_pairs
+from optimizers.engine.layout import Piece, Stack
 from optimizers.engine.probes import Measured
 from optimizers.recipe import Group
 from optimizers.schedules import Clock, Schedule, Setting, value_at
@@ -113,15 +114,23 @@ def compiled_by_shape(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Bucket:
-    """One of this rank's stacks, with views of its summed gradient and its weight."""
+    """One of this rank's stacks, with its summed gradient, its weight and its state."""
 
-    def __init__(
-        self, stack: Stack, group: BoundGroup, grad: Tensor, weight: Tensor, backend: Backend | None, compiled: bool
-    ) -> None:
-        self.stack, self.group, self.grad, self.weight = stack, group, grad, weight
-        self.backend = fastest_backend(weight) if backend is None else backend
+    def __init__(self, stack: Stack, group: BoundGroup, backend: Backend | None, compiled: bool) -> None:
+        self.stack, self.group = stack, group
+        self.grad, self.weight = (stack.pieces[0].parameter.new_zeros(stack.shape) for _ in range(2))
+        self.weights = self.by_piece(self.weight)
+        self.read_weights()
+        self.backend = fastest_backend(self.weight) if backend is None else backend
         self.advance = compiled_by_shape(advance_stack) if compiled else advance_stack
-        self.state = initial_state(group.stages, weight)
+        self.state = initial_state(group.stages, self.weight)
+
+    def by_piece(self, stacked: Tensor) -> dict[Piece, Tensor]:
+        return {p: slot.view(p.of(p.parameter).shape) for p, slot in zip(self.stack.pieces, stacked, strict=True)}
+
+    def read_weights(self) -> None:
+        # The model is the only lasting copy, so weights that a caller loads or edits are respected.
+        copy_pairs(list(self.weights.values()), [piece.of(piece.parameter) for piece in self.weights])
 
     def step(self, live: Tensor | None) -> None:
         self.advance(self.group.stages, self.group.lr, self.backend, self.grad, self.weight, self.state, live)

@@ -1,16 +1,16 @@
 """One flat buffer `[ranks, length]` that carries gradients to their owners, and then the weights back."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optimizers.engine.layout import Piece, Stack
-from optimizers.matrices import frobenius
+from optimizers.engine.layout import Hands, Piece
 from optimizers.ranks import Ranks, all_gather, reduce_scatter
 
-# Compiled kernels and NCCL are fastest on aligned addresses.
+# NCCL is fastest on aligned addresses.
 ALIGNMENT = 128
 
 
@@ -20,38 +20,33 @@ def copy_pairs(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class Lane:
-    """Row r of the buffer holds rank r's stacks end to end. `grads` and `weights` are this rank's row."""
+    """Row r of the buffer holds rank r's pieces end to end. Its own live in `grads` and `weights`."""
 
-    def __init__(self, stacks: list[Stack], ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.stacks = stacks
-        self.own_stacks = [stack for stack in stacks if stack.owner == ranks.rank]
-        self.offsets: dict[Stack, int] = {}
-        ends = [0] * ranks.count
-        for stack in stacks:
-            self.offsets[stack] = ends[stack.owner]
-            ends[stack.owner] += math.ceil(stack.shape.numel() / ALIGNMENT) * ALIGNMENT
-
-        self.buffer = stacks[0].pieces[0].parameter.new_zeros(ranks.count, max(ends))
-        self.weights = torch.zeros_like(self.buffer[0])
-        self.grads = torch.zeros_like(self.weights) if ranks.connected else self.buffer[0]
-        self.slots = self.find_slots(stacks, list(self.buffer))
-        self.own_slots = self.find_slots(self.own_stacks, [self.weights] * ranks.count)
+    def __init__(
+        self, hands: Hands, ranks: Ranks, grads: Mapping[Piece, Tensor], weights: Mapping[Piece, Tensor]
+    ) -> None:
+        self.ranks, self.own = ranks, hands[ranks.rank]
+        self.pieces = [piece for hand in hands for piece in hand]
+        self.grads, self.weights = ([home[piece] for piece in self.own] for home in (grads, weights))
         self.in_flight: dist.Work | None = None
+        self.is_reducing = self.is_gathering = False
+        self.slots = dict(zip(self.own, self.grads, strict=True))
+        if ranks.connected:
+            owners = [rank for rank, hand in enumerate(hands) if hand]
+            # One large matrix, such as a head that cannot be cut, would otherwise be padded for every other rank.
+            self.only_owner = owners[0] if len(owners) == 1 < ranks.count else None
+            rows = hands if self.only_owner is None else [self.pieces]
+            sizes = [[piece.shape.numel() for piece in hand] for hand in rows]
+            length = math.ceil(max(map(sum, sizes)) / ALIGNMENT) * ALIGNMENT
+            self.buffer = self.pieces[0].parameter.new_zeros(len(rows), length)
+            flat = [slot for row, each in zip(self.buffer, sizes, strict=True) for slot in row[: sum(each)].split(each)]
+            self.slots = {p: slot.view(p.of(p.parameter).shape) for p, slot in zip(self.pieces, flat, strict=True)}
 
-    def view(self, stack: Stack, row: Tensor) -> Tensor:
-        return row.narrow(0, self.offsets[stack], stack.shape.numel()).view(stack.shape)
-
-    def find_slots(self, stacks: list[Stack], rows: list[Tensor]) -> dict[Piece, Tensor]:
-        return {
-            piece: slot.view(piece.of(piece.parameter).shape)
-            for stack in stacks
-            for piece, slot in zip(stack.pieces, self.view(stack, rows[stack.owner]), strict=True)
-        }
-
-    def read_grads(self) -> Tensor:
-        """Fill the buffer with this rank's gradients, and return their norm."""
-        targets, grads = [], []
+    def start_reduce(self) -> None:
+        """Send this rank's gradients, unless they are on their way."""
+        if self.is_reducing:
+            return
+        self.is_reducing, targets, grads = True, [], []
         for piece, slot in self.slots.items():
             if piece.parameter.grad is None:
                 slot.zero_()
@@ -59,24 +54,34 @@ class Lane:
                 targets.append(slot)
                 grads.append(piece.of(piece.parameter.grad))
         copy_pairs(targets, grads)
-        return frobenius(self.buffer.view(-1, ALIGNMENT))
+        if self.ranks.connected and self.only_owner is not None:
+            self.in_flight = dist.reduce(self.buffer, self.only_owner, async_op=True)
+        elif self.ranks.connected:
+            self.in_flight = reduce_scatter(self.buffer[self.ranks.rank], self.buffer.view(-1), async_op=True)
 
-    def start_reduce(self) -> None:
-        if self.ranks.connected:
-            self.in_flight = reduce_scatter(self.grads, self.buffer.view(-1), async_op=True)
-
-    def read_weights(self) -> None:
-        # The model is the only lasting copy, so weights that a caller loads or edits are respected.
-        copy_pairs(list(self.own_slots.values()), [piece.of(piece.parameter) for piece in self.own_slots])
+    def finish_reduce(self) -> None:
+        if self.is_reducing and self.ranks.connected:
+            self.wait()
+            copy_pairs(self.grads, [self.slots[piece] for piece in self.own])
+        self.is_reducing = False
 
     def start_gather(self) -> None:
+        self.is_gathering = True
         if self.ranks.connected:
-            self.in_flight = all_gather(self.buffer.view(-1), self.weights, async_op=True)
+            copy_pairs([self.slots[piece] for piece in self.own], self.weights)
+            if self.only_owner is None:
+                self.in_flight = all_gather(self.buffer.view(-1), self.buffer[self.ranks.rank], async_op=True)
+            else:
+                self.in_flight = dist.broadcast(self.buffer, self.only_owner, async_op=True)
 
-    def write_weights(self) -> None:
-        self.wait()
-        slots = self.slots if self.ranks.connected else self.own_slots
-        copy_pairs([piece.of(piece.parameter) for piece in slots], list(slots.values()))
+    def finish_gather(self) -> None:
+        """Write the weights into the model, unless they are there."""
+        if self.is_gathering:
+            self.wait()
+            arrived = list(self.slots.values()) if self.ranks.connected else self.weights
+            with torch.no_grad():
+                copy_pairs([piece.of(piece.parameter) for piece in self.pieces], arrived)
+        self.is_gathering = False
 
     def wait(self) -> None:
         """On a GPU this makes the stream wait, not the host."""

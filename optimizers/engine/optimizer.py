@@ -1,7 +1,7 @@
 """The optimizer that runs a recipe, on any number of ranks."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,10 +13,12 @@ from optimizers.checks import RecipeError
 from optimizers.engine.background import Background
 from optimizers.engine.bucket import BoundGroup, Bucket
 from optimizers.engine.lane import Lane, copy_pairs
-from optimizers.engine.layout import Stack, plan_lanes
+from optimizers.engine.layout import Stack, plan_lanes, plan_stacks
+from optimizers.engine.overlap import Overlap
 from optimizers.engine.probes import Probes
 from optimizers.engine.saving import STATE_FORMAT, gather_state, scatter_state
 from optimizers.engine.workers import CPU_STACK_ENTRIES, run_side_by_side
+from optimizers.matrices import frobenius
 from optimizers.ranks import Ranks
 from optimizers.recipe import Recipe
 from optimizers.schedules import Clock
@@ -39,15 +41,18 @@ class ShardedOptimizer:
         groups = {name: recipe.groups[recipe.pattern_of(name)] for name in self.parameters}
         self.groups = {group: BoundGroup(group, self.device) for group in dict.fromkeys(groups.values())}
         most_entries = CPU_STACK_ENTRIES if self.eager_cpu else sys.maxsize
-        plan = plan_lanes(self.parameters, groups, self.ranks.count, most_entries)
-        self.lanes = [Lane(stacks, self.ranks) for stacks in plan]
-        self.buckets, self.positions, names = {}, {}, list(self.parameters)
-        for lane in self.lanes:
-            lane.read_weights()
-            for stack in lane.own_stacks:
-                grad, weight = lane.view(stack, lane.grads), lane.view(stack, lane.weights)
-                self.buckets[stack] = Bucket(stack, self.groups[stack.group], grad, weight, backend, compiled)
-                self.positions[stack] = torch.tensor([names.index(p.name) for p in stack.pieces], device=self.device)
+        self.stacks = plan_stacks(self.parameters, groups, self.ranks.count, most_entries)
+        own, names = [stack for stack in self.stacks if stack.owner == self.ranks.rank], list(self.parameters)
+        self.buckets = {stack: Bucket(stack, self.groups[stack.group], backend, compiled) for stack in own}
+        self.positions = {s: torch.tensor([names.index(p.name) for p in s.pieces], device=self.device) for s in own}
+        grads = {p: grad for bucket in self.buckets.values() for p, grad in bucket.by_piece(bucket.grad).items()}
+        weights = {p: weight for bucket in self.buckets.values() for p, weight in bucket.weights.items()}
+        self.lanes: dict[Lane, list[Stack]] = {}  # each with the stacks that no earlier lane waits for
+        for hands in plan_lanes(self.stacks, names, self.ranks.count):
+            lane = Lane(hands, self.ranks, grads, weights)
+            self.lanes[lane] = [stack for stack in own if set(stack.pieces) & set(lane.own)]
+            own = [stack for stack in own if stack not in self.lanes[lane]]
+        self.early: Overlap | None = None
         if self.recipe.measures:
             self.probes = Probes(model, groups)
             self.probes.arm(self.t)
@@ -59,8 +64,13 @@ class ShardedOptimizer:
     def eager_cpu(self) -> bool:
         return self.device.type == "cpu" and not self.compiled
 
-    def all_stacks(self) -> list[Stack]:
-        return [stack for lane in self.lanes for stack in lane.stacks]
+    def overlap(self, model: nn.Module, parts: Sequence[nn.Module], passes: int) -> None:
+        """Hide the collectives behind computation, for steps of exactly `passes` backward passes.
+
+        From now on each part of the model gets its new weights when it is called, or in `finish_step`; and
+        gradients leave as they are finished, so a change to `.grad` before `step` is not seen.
+        """
+        self.early = Overlap(model, parts, list(self.lanes), passes)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -72,23 +82,18 @@ class ShardedOptimizer:
             group.set_clock(clock)
             if self.recipe.branches:
                 group.set_branches(clock)
-        live = self.read_grads()
+        live = self.sum_grads()
         if self.recipe.measures:
             self.measured = self.probes.collect(self.t, live)
-        # Later lanes arrive, and earlier ones leave, while this one is worked on.
-        for lane in self.lanes:
-            lane.start_reduce()
-        for lane in self.lanes:
-            lane.read_weights()
-            lane.wait()
-            if self.eager_cpu and len(lane.weights) > CPU_STACK_ENTRIES:
-                run_side_by_side(lambda stack: self.step_stack(stack, live), lane.own_stacks)
+        for lane, stacks in self.lanes.items():  # earlier lanes leave while this one is worked on
+            if self.eager_cpu and sum(stack.shape.numel() for stack in stacks) > CPU_STACK_ENTRIES:
+                run_side_by_side(lambda stack: self.step_stack(stack, live), stacks)
             else:
-                for stack in lane.own_stacks:
+                for stack in stacks:
                     self.step_stack(stack, live)
             lane.start_gather()
-        for lane in self.lanes:
-            lane.write_weights()
+        if self.early is None:
+            self.finish_step()
         if self.recipe.refreshes and self.overlaps:
             self.background.start(partial(self.refresh_all, self.t, live))
         self.t += 1
@@ -96,18 +101,35 @@ class ShardedOptimizer:
             self.measured = {}
             self.probes.arm(self.t)
 
-    def read_grads(self) -> Tensor:
-        """Load the lanes, and agree on which parameters take this step. The answer stays on the device."""
+    def finish_step(self) -> None:
+        """Put all the new weights into the model. Only after `overlap` does `step` leave any out."""
+        for lane in self.lanes:
+            lane.finish_gather()
+
+    def finish_reduces(self) -> None:
+        for lane in self.lanes:
+            lane.finish_reduce()
+        if self.early is not None:
+            self.early.forget()
+
+    def sum_grads(self) -> Tensor:
+        """Fill the buckets, and agree on which parameters take this step. The answer stays on the device."""
+        self.finish_step()
+        for lane in reversed(self.lanes):
+            lane.start_reduce()
+        self.finish_reduces()
         votes = torch.ones(len(self.parameters) + 1, device=self.device)
         for index, parameter in enumerate(self.parameters.values()):
             if parameter.grad is None:
                 votes[index].zero_()
-        votes[-1:].copy_(torch.stack([lane.read_grads() for lane in self.lanes]).sum())
+        for bucket in self.buckets.values():
+            votes[-1].add_(frobenius(bucket.grad).sum())
         self.ranks.sum_(votes)
         self.finite = votes[-1].isfinite()
         return (votes[:-1] > 0) & self.finite
 
     def step_stack(self, stack: Stack, live: Tensor) -> None:
+        self.buckets[stack].read_weights()
         mask: Tensor | None = live[self.positions[stack]]
         if self.eager_cpu and live.all():
             mask = None  # a mask costs little in a compiled graph; on a CPU, looking at it costs less
@@ -130,6 +152,7 @@ class ShardedOptimizer:
 
     def zero_grad(self) -> None:
         """Forget the backward passes since the last step."""
+        self.finish_reduces()
         for parameter in self.parameters.values():
             parameter.grad = None
         if self.recipe.measures:
@@ -138,7 +161,7 @@ class ShardedOptimizer:
     def warm_up(self, backward: Callable[[], object]) -> None:
         """Compile what a run needs, changing no weight or state. `backward` makes the passes of one step."""
         if self.recipe.measures:
-            self.probes.rehearse(backward, range(self.t, self.steps))
+            self.probes.rehearse(backward, self.zero_grad, range(self.t, self.steps))
         else:
             backward()
         self.zero_grad()
@@ -147,6 +170,7 @@ class ShardedOptimizer:
             self.t = t
             self.step()  # with no gradients, every graph runs and every result is masked
         self.t = now
+        self.finish_step()
         if self.recipe.measures:
             self.probes.arm(self.t)
 
@@ -158,6 +182,7 @@ class ShardedOptimizer:
     @contextmanager
     def evaluation(self, raw: bool = False) -> Iterator[None]:
         """Within this block the model holds the weights that validation should see or, if `raw`, no average of them."""
+        self.finish_step()
         if self.recipe.evaluates_other_weights:
             parameters = [parameter.detach() for parameter in self.parameters.values()]
             trained = [parameter.clone() for parameter in parameters]
@@ -173,17 +198,18 @@ class ShardedOptimizer:
     def show_evaluated(self, raw: bool) -> None:
         if self.recipe.refreshes:
             self.finish_refresh()
+        for bucket in self.buckets.values():
+            bucket.read_weights()
+            bucket.show_evaluated(raw)
         for lane in self.lanes:
-            lane.read_weights()
-            for stack in lane.own_stacks:
-                self.buckets[stack].show_evaluated(raw)
             lane.start_gather()
-            lane.write_weights()
+        self.finish_step()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all state, by parameter name, on the CPU. Any number of ranks can load it."""
+        self.finish_step()
         self.finish_refresh()
-        state = gather_state(self.all_stacks(), self.buckets, self.ranks, self.device)
+        state = gather_state(self.stacks, self.buckets, self.ranks, self.device)
         return {"format": STATE_FORMAT, "t": self.t, "steps": self.steps, "state": state}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -191,8 +217,9 @@ class ShardedOptimizer:
             raise RecipeError(f"the saved state has format {saved.get('format')}; this release reads {STATE_FORMAT}")
         if saved["steps"] != self.steps:
             raise RecipeError(f"the saved state is of a run of {saved['steps']} steps, not {self.steps}")
+        self.finish_step()
         self.finish_refresh()
-        scatter_state(saved["state"], self.all_stacks(), self.buckets.values())
+        scatter_state(saved["state"], self.stacks, self.buckets.values())
         self.t = saved["t"]
         if self.recipe.measures:
             self.probes.arm(self.t)

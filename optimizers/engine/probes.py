@@ -35,9 +35,10 @@ class Probes:
         trained = {name for name, is_live in zip(self.names, live.tolist(), strict=True) if is_live}
         return {measurement: self.installed[measurement].collect(trained) for measurement in due} if trained else {}
 
-    def rehearse(self, backward: Callable[[], object], steps: Iterable[int]) -> None:
+    def rehearse(self, backward: Callable[[], object], forget: Callable[[], None], steps: Iterable[int]) -> None:
         """Make the passes once for each set of probes that these steps arm."""
         examples = {tuple(measurement.due(t) for measurement in self.installed): t for t in steps}
         for t in examples.values():
             self.arm(t)
             backward()
+            forget()

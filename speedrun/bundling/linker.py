@@ -18,7 +18,7 @@ ONE_ASSIGNMENT = re.compile(r"(#.*\n)*\w+(:.*)? = .*")
 SECTIONS = {
     "optimizers.engine.": "The sharded engine",
     "optimizers": "The optimizer",
-    "speedrun": "Data, ranks and log",
+    "speedrun": "Loss, data, ranks and log",
 }
 
 

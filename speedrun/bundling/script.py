@@ -55,7 +55,7 @@ def facts_of(plan: Plan) -> Facts:
     facts = {f"recipe.{job}": getattr(plan.recipe, job) for job in jobs}
     facts |= {f"stage.{hook}": False for hook in ("origin", "map_back", "unshifted") if not plan.recipe.overrides(hook)}
     facts["recipe.validated_finely_from"] = bool(plan.recipe.validated_finely_from)
-    facts |= {"device.type == 'cuda'": on_gpu, "device_type == 'cuda'": on_gpu}
+    facts |= {"z.is_cuda": on_gpu, "device.type == 'cuda'": on_gpu, "device_type == 'cuda'": on_gpu}
     cpu_only = (
         "eager_cpu",
         "z.is_cpu",
