@@ -2,6 +2,8 @@
 # Set up .venv beside this file if need be, then:
 #   ./run.sh [OPTIONS]     train under torchrun (see ./run.sh --help)
 #   ./run.sh test          run the tests
+#   ./run.sh bench         time the trainer beside a plain one
+#   ./run.sh gpu-report    check and time every fast path on one GPU
 #   ./run.sh COMMAND ...   run a speedrun command, such as `attempt`, `verify` or `data tokenize`
 set -euo pipefail
 
@@ -45,6 +47,10 @@ case ${1:-} in
     install test '[test]'
     cd "$root"
     exec "$python" -m pytest "${@:2}"
+    ;;
+  bench | gpu-report)
+    install train
+    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$python" -m "benchmarks.${1//-/_}" "${@:2}"
     ;;
   help)
     install train

@@ -305,7 +305,9 @@ def set_up(plan: Plan, device: torch.device) -> tuple[nn.Module, ShardedOptimize
         optimizer.overlap(model, parts, math.ceil(plan.batch_sequences / optimizer.ranks.count / plan.micro_batch))
     if plan.compiled:
         compile_by_parts(model)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # some versions of cuDNN cannot plan this attention
+    torch.backends.cuda.enable_cudnn_sdp(plan.cudnn_attention)
+    torch.backends.cuda.enable_flash_sdp(not (plan.cudnn_attention and device.type == "cuda"))
+    torch.backends.cuda.enable_mem_efficient_sdp(not plan.cudnn_attention)
     return model, optimizer
 
 

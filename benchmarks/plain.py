@@ -1,10 +1,12 @@
-"""The first five recipes written the obvious way: one matrix at a time, on one process, in the weights' dtype.
+"""The first five recipes written the obvious way: one matrix at a time, by default on one process.
 
 It shares no code with `optimizers`, so it serves as the benchmark's baseline and as the tests' oracle.
 `contra-soft` is computed as record 20 does: the iteration twice, and a Gram matrix for each norm.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -32,6 +34,19 @@ def plain_iterates(x: Tensor, count: int = 12) -> list[Tensor]:
         x = 2 * x + (-1.5 * a + 0.5 * a @ a) @ x
         iterates.append(x)
     return [x.T if tall else x for x in iterates]
+
+
+@dataclass
+class Setup:
+    """How a plain optimizer is run. By default it owns every matrix, and iterates in the weights' dtype."""
+
+    iterates: Callable[..., list[Tensor]] = plain_iterates
+    dtype: torch.dtype | None = None
+    owns: Callable[[str], bool] = lambda name: True
+    exchange: Callable[[], None] = lambda: None  # after the matrices' step
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype or x.dtype)
 
 
 def s_norm(x: Tensor) -> Tensor:
@@ -63,8 +78,8 @@ def update_plain_bases(state: dict[str, Any], grad: Tensor, t: int, period: int)
 
 
 class PlainOptimizer:
-    def __init__(self, recipe: str, model: nn.Module, steps: int | None = None) -> None:
-        self.recipe, self.model, self.t = recipe, model, 0
+    def __init__(self, recipe: str, model: nn.Module, steps: int | None = None, setup: Setup | None = None) -> None:
+        self.recipe, self.model, self.t, self.setup = recipe, model, 0, setup or Setup()
         self.steps = steps or PUBLISHED_STEPS[recipe]
         self.stretch = self.steps / PUBLISHED_STEPS[recipe]
         self.state: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -77,11 +92,11 @@ class PlainOptimizer:
                 adam_groups.append({"params": [weight], "name": name, "betas": (0.8, 0.95), "weight_decay": decay})
             elif recipe == "adamw":
                 adam_groups.append({"params": [weight], "name": name, "betas": (0.9, 0.95), "weight_decay": 0.1})
-            else:
+            elif self.setup.owns(name):
                 self.hidden[name] = weight
                 if recipe == "newton":
                     model.get_submodule(name.removesuffix(".weight")).register_forward_pre_hook(partial(self.see, name))
-        self.adam = torch.optim.AdamW(adam_groups, eps=1e-10)
+        self.adam = torch.optim.AdamW(adam_groups, eps=1e-10, fused=next(model.parameters()).is_cuda or None)
 
     def see(self, name: str, layer: nn.Module, args: tuple[Tensor]) -> None:
         if torch.is_grad_enabled() and (self.t + 1) % 64 == 0:
@@ -110,6 +125,7 @@ class PlainOptimizer:
             assert weight.grad is not None
             update = self.update(name, weight, weight.grad)
             weight.mul_(1 - self.rate(name) * self.rate_and_decay(name)[1]).sub_(update, alpha=self.rate(name))
+        self.setup.exchange()
         self.t += 1
 
     def zero_grad(self) -> None:
@@ -128,7 +144,7 @@ class PlainOptimizer:
                 m = self.soap(state, m, *((0.95, 0.55) if ".v." in name else (1, 0)))
                 update_plain_bases(state, grad, self.t, period=10)
             return self.normuon_and_floor(state, aspect * self.contra_to_soft(m), weight, s_norm, 0.3825)
-        polar = plain_iterates(m / (m.norm() + 1e-7))[-1]
+        polar = self.setup.iterates(self.setup.narrow(m / (m.norm() + 1e-7)))[-1].to(m.dtype)
         if self.recipe != "contra":
             return aspect * polar
         v = unit_vector(torch.ones_like(m[0]))
@@ -139,14 +155,14 @@ class PlainOptimizer:
 
     def contra_to_soft(self, m: Tensor) -> Tensor:
         t = self.t / self.stretch
-        iterates = plain_iterates(m / s_norm(m).clamp(min=1e-7))
-        size = s_norm(iterates[-1])
+        iterates = self.setup.iterates(self.setup.narrow(m / s_norm(m).clamp(min=1e-7)))
+        size = s_norm(iterates[-1].to(m.dtype))
 
         def fit(y: Tensor) -> Tensor:
             return y * (size / s_norm(y).clamp(min=1e-10))
 
-        contra = fit(iterates[-1] - 0.2 * max(0, 1 - t / 2000) * iterates[0])
-        again = plain_iterates(m / s_norm(m).clamp(min=1e-7), count=11)
+        contra = fit(iterates[-1].to(m.dtype) - 0.2 * max(0, 1 - t / 2000) * iterates[0])
+        again = self.setup.iterates(self.setup.narrow(m / s_norm(m).clamp(min=1e-7)), count=11)
         soft = torch.zeros_like(m)
         for share, iterate in zip(PUBLISHED_SOFT, again, strict=True):
             soft.add_(iterate, alpha=share)
@@ -172,7 +188,7 @@ class PlainOptimizer:
 
     def precondition(self, name: str, grad: Tensor) -> Tensor:
         state, blocks = self.state[name], 4 if "mlp.proj" in name else 1
-        eye = torch.eye(grad.size(1) // blocks, dtype=grad.dtype)
+        eye = torch.eye(grad.size(1) // blocks, dtype=grad.dtype, device=grad.device)
         state.setdefault("K", [0.001 * eye] * blocks)
         state.setdefault("P", [eye] * blocks)
         if (self.t + 1) % 64 == 0:

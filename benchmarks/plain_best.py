@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.plain import POWER_SCALES, kind_of, plain_iterates, s_norm, update_plain_bases
+from benchmarks.plain import POWER_SCALES, Setup, kind_of, s_norm, update_plain_bases
 
 FIRST_RATES = {"embed": 0.3, "head": 1 / 320, "vector": 0.01, "hidden": 0.0375}
 PLAIN_ROOT = [(3.85003, -10.8539, 8.61893), (1.80992, -0.587778, 0.0647852), (1.50394, -0.594516, 0.121161)]
@@ -19,16 +19,16 @@ def size_of(x: Tensor) -> Tensor:
     return s_norm(x).clamp(min=1e-8)
 
 
-def cos(x: Tensor, y: Tensor) -> float:
-    return float((x * y).sum() / (x.norm() * y.norm()).clamp(min=1e-8))
+def cos(x: Tensor, y: Tensor) -> Tensor:
+    return (x * y).sum() / (x.norm() * y.norm()).clamp(min=1e-8)
 
 
 def clip(x: float, low: float = 0, high: float = 1) -> float:
     return min(max(x, low), high)
 
 
-def trust(even: Tensor, m: Tensor, grad: Tensor) -> float:
-    return clip((cos(even, m) - 0.2) / 0.8) * clip(cos(even, grad) / max(cos(m, grad), 1e-8))
+def trust(even: Tensor, m: Tensor, grad: Tensor) -> Tensor:
+    return ((cos(even, m) - 0.2) / 0.8).clamp(0, 1) * (cos(even, grad) / cos(m, grad).clamp(min=1e-8)).clamp(0, 1)
 
 
 def ema(state: dict[str, Any], key: str, value: Any, beta: float) -> Any:
@@ -42,7 +42,7 @@ def rows_of(x: Tensor) -> Tensor:
 
 def brake_and_floor(u: Tensor, weight: Tensor) -> Tensor:
     a = (u * weight).sum() / weight.square().sum().clamp(min=1e-12)
-    u = u - a * weight / 2 if a < 0 else u
+    u = u - a.clamp(max=0) * weight / 2
     return u * (0.3825 * rows_of(weight) / rows_of(u)).clamp(min=1)
 
 
@@ -55,9 +55,9 @@ def pinned_step(u: Tensor, weight: Tensor, rate: float) -> Tensor:
 class PlainSoapMuon:
     lookahead_end, tail, tail_rate = 1950, range(2400, 2900), 1 / 150
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, setup: Setup | None = None) -> None:
         self.weights = {name: weight.detach() for name, weight in model.named_parameters()}
-        self.model, self.t = model, 0
+        self.model, self.t, self.setup = model, 0, setup or Setup()
         self.state: dict[str, dict[str, Any]] = defaultdict(dict)
 
     def rate(self, kind: str, t: int) -> float:
@@ -80,11 +80,14 @@ class PlainSoapMuon:
             assert parameter.grad is not None
             weight, state, kind = self.weights[name], self.state[name], kind_of(name)
             start = state.pop("restore", weight)
-            if kind == "hidden":
+            if kind != "hidden":
+                weight.copy_(start - self.rate(kind, self.t) * self.adam(name, parameter.grad))
+            elif self.setup.owns(name):
                 weight.copy_(self.hidden_step(name, start, parameter.grad, self.rate(kind, self.t)))
                 update_plain_bases(state, parameter.grad, self.t, period=1)
-            else:
-                weight.copy_(start - self.rate(kind, self.t) * self.adam(name, parameter.grad))
+        self.setup.exchange()
+        for name, weight in self.weights.items():
+            state = self.state[name]
             ema(state, "E", weight - state["previous"], 0.99)
             if self.t + 1 in self.tail:
                 state["tail"] = state.get("tail", weight).lerp(weight, self.tail_rate)
@@ -113,9 +116,10 @@ class PlainSoapMuon:
             n, size = self.evened(state, m, learn=True), s_norm(m)
             n = n * (size / s_norm(n).clamp(min=1e-10))
             if "attn.proj" in name:
-                n = m.lerp(n, clip(trust(n, m, grad), 0.45 * clip((1625 - t) / 250), 0.85 if t < 1625 else 1))
+                n = m.lerp(n, trust(n, m, grad).clamp(0.45 * clip((1625 - t) / 250), 0.85 if t < 1625 else 1))
                 n = n * (size / s_norm(n).clamp(min=1e-10))
-        u = max(1, n.size(0) / n.size(1)) ** 0.5 * plain_iterates(n / s_norm(n).clamp(min=1e-7))[-1]
+        polar = self.setup.iterates(self.setup.narrow(n / s_norm(n).clamp(min=1e-7)))[-1].to(n.dtype)
+        u = max(1, n.size(0) / n.size(1)) ** 0.5 * polar
         return pinned_step(brake_and_floor(u, weight), weight, rate)
 
 
@@ -149,13 +153,15 @@ class PlainFrontier(PlainSoapMuon):
         return super().adam(name, grad @ state["Q"]) @ state["Q"].T
 
     def root(self, a: Tensor, x: Tensor) -> Tensor:
-        eye = torch.eye(len(a), dtype=a.dtype)
+        eye = torch.eye(len(a), dtype=a.dtype, device=a.device)
+        torch.backends.cuda.matmul.allow_tf32 = a.is_cuda and len(a) > 1024  # as published
         p = (a + a.T) / 2 + 0.01 * a.diagonal().mean() * eye
         tau = p.norm() + 1e-20
         p = p / tau
         for first, second, third in PLAIN_ROOT + [(45 / 32, -9 / 16, 5 / 32)] * (7 if self.t >= 1450 else 5):
             z = first / 1.0001 * eye + second / 1.0001**5 * p + third / 1.0001**9 * p @ p
             x, p = z @ x, z @ (z @ p @ z) @ z
+        torch.backends.cuda.matmul.allow_tf32 = False
         return x * tau**-0.25
 
     def hidden_step(self, name: str, weight: Tensor, grad: Tensor, rate: float) -> Tensor:
@@ -172,7 +178,7 @@ class PlainFrontier(PlainSoapMuon):
             even = self.evened(state, d, learn=True)
             k = size_of(d) / size_of(even)
             even, even_noise = k * even, k * self.evened(state, noise, learn=False)
-            g = clip(trust(even, d, grad), 0.45, 0.85) if "attn.proj" in name and t < 1000 else 1
+            g = trust(even, d, grad).clamp(0.45, 0.85) if "attn.proj" in name and t < 1000 else 1
             k = size_of(d) / size_of(d.lerp(even, g))
             d, noise = k * d.lerp(even, g), k * noise.lerp(even_noise, g)
         left, right = ema(state, "SL", noise @ noise.T, 0.8), ema(state, "SR", noise.T @ noise, 0.8)

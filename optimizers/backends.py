@@ -213,5 +213,5 @@ def fastest_backend(stack: Tensor, iterations: int = NS12.count) -> Backend:
     if not stack.is_cpu:
         return "bfloat16"
     short, long = sorted(stack.shape[-2:])
-    pays = short * long >= EIGEN_FROM if iterations > 6 else short >= 256 and long >= 2 * short
+    pays = short * long >= EIGEN_FROM if iterations > 6 else short >= 512 and long >= 2 * short
     return "eigen" if pays else "float32"

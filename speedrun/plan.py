@@ -20,6 +20,7 @@ class Plan(Preset):
     device: str
     bf16: bool
     compiled: bool
+    cudnn_attention: bool = False  # some versions of cuDNN cannot plan this attention
     log_dir: Path = Path("logs")
     recipe_file: Path | None = None
 

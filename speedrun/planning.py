@@ -69,6 +69,7 @@ def make_plan(options: Namespace, device: str, default_data: Callable[[int, Pres
         device=device,
         bf16=device == "cuda" if options.bf16 is None else options.bf16,
         compiled=device == "cuda" if options.compile is None else options.compile,
+        cudnn_attention=options.cudnn_attention,
         log_dir=options.log_dir,
     )
 

@@ -1,0 +1,88 @@
+"""Our trainer and the baseline behind one interface, on made-up text that needs no download."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import train_gpt
+from benchmarks.baseline import Baseline
+from optimizers import load_recipe
+from speedrun.plan import Plan
+from speedrun.presets import BENCHMARK, PRESETS
+from speedrun.shards import Tokens
+
+BASELINE_RECIPES = ("muon", "contra-soft", "soap-muon", "frontier")
+VOCABULARY = {BENCHMARK: 50304, "small": 50304, "tiny": 320, "toy": 64}
+TOY = {"num_layers": 2, "model_dim": 32, "head_dim": 16, "seq_len": 16, "batch_sequences": 16, "micro_batch": 8}
+
+
+@dataclass(frozen=True)
+class MadeUpText:
+    """Pairs of tokens: the first as frequent as words are, and the second follows from it. Shards repeat."""
+
+    vocab_size: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return "made-up text"
+
+    def open_shards(self) -> list[Tokens]:
+        first = (self.vocab_size ** np.random.default_rng(0).random(self.tokens // 2 + 1)).astype(np.int64) - 1
+        tokens = np.stack([first, (7 * first + 3) % (self.vocab_size - 47)], axis=1).ravel().astype(np.uint16)
+        return [tokens] * 1000
+
+
+def made_up_plan(recipe: str, size: str, device: str, compiled: bool, **changes: Any) -> Plan:
+    """A run of a preset, or of the still smaller `toy`, in the dtypes that the trainer takes on this device."""
+    preset = replace(PRESETS["tiny"], **TOY) if size == "toy" else PRESETS[size]
+    settings = asdict(preset) | {"steps": load_recipe(recipe).steps, "bf16": device != "cpu", "seed": 0}
+    settings |= {"val_tokens": preset.batch_tokens, "vocab_size": VOCABULARY[size]} | changes
+    data = MadeUpText(VOCABULARY[size], 8 * preset.batch_tokens)
+    return Plan(
+        **settings,
+        recipe=load_recipe(recipe),
+        recipe_name=recipe,
+        preset=size,
+        data=data,
+        device=device,
+        compiled=compiled,
+    )
+
+
+def batches_of(plan: Plan, device: torch.device) -> Iterator[train_gpt.MicroBatches]:
+    return train_gpt.training_batches(plan.data.open_shards(), plan, device)
+
+
+class Ours:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan = plan
+        self.model, self.optimizer = train_gpt.set_up(plan, device)
+
+    def backpropagate(self, batch: train_gpt.MicroBatches) -> Tensor:
+        return train_gpt.backpropagate(self.model, batch, self.plan)
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def finish(self) -> None:
+        self.optimizer.finish_step()
+        self.optimizer.finish_refresh()
+
+
+def baseline_for(plan: Plan, device: torch.device) -> Baseline:
+    """From the same initial weights as ours."""
+    torch.manual_seed(plan.seed)
+    model: Any = train_gpt.build_model(plan.recipe, plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    model.to(device)
+    if plan.bf16:
+        model.use_bf16()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return Baseline(plan.recipe_name, model, plan.head_dim, plan.bf16, plan.compiled)
+
+
+Contender: TypeAlias = Ours | Baseline

@@ -1,0 +1,133 @@
+"""Count a step of the benchmark on any number of ranks, on meta tensors and PyTorch's fake process group.
+
+The code that is counted is the real one in a GPU's dtypes, but not compiled. Compilation leaves the products and the
+collectives as they are; it lowers the peak of memory, and the baseline's more than ours.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from benchmarks.contenders import Contender, Ours, baseline_for, made_up_plan
+from speedrun.plan import Plan
+from speedrun.presets import BENCHMARK
+
+META = torch.device("meta")
+
+
+class Meter(TorchDispatchMode):
+    """Products' FLOPs, live bytes, and the bytes that a ring makes one rank send."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.ranks, self.flops, self.live, self.peak = ranks, 0, 0, 0
+        self.collectives: list[tuple[str, float]] = []
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def free(self, size: int) -> None:
+        self.live -= size
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs := kwargs or {}))
+        if operation.namespace == "c10d":
+            sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]
+            laps = 2 if "allreduce" in operation.__name__ else 1
+            self.collectives.append((operation.__name__, laps * max(sizes) * (self.ranks - 1) / self.ranks))
+        elif operation.overloadpacket in flop_registry:
+            self.flops += flop_registry[operation.overloadpacket](*args, **kwargs, out_val=result)
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            if storage not in self.storages:
+                self.storages.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self.free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)[0]
+
+
+@contextmanager
+def pretended(rank: int, ranks: int) -> Iterator[Meter]:
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        # On meta tensors, PyTorch would take the attention that holds all the scores.
+        with patch("torch.nn.functional.scaled_dot_product_attention", flash_attention), Meter(ranks) as meter:
+            yield meter
+    finally:
+        dist.destroy_process_group()
+
+
+def made(is_ours: bool, plan: Plan) -> Contender:
+    with META:
+        return Ours(plan, META) if is_ours else baseline_for(plan, META)
+
+
+def update_flops(contender: Contender, meter: Meter) -> int:
+    """Of the second step, since SOAP skips the first."""
+    for _ in range(2):
+        getattr(contender.optimizer, "before_gradient", lambda: None)()
+        for parameter in contender.model.parameters():
+            parameter.grad = torch.empty_like(parameter)
+        before = meter.flops
+        contender.update()
+    contender.finish()
+    return meter.flops - before
+
+
+def count_step(is_ours: bool, recipe: str, ranks: int) -> dict[str, float]:
+    """Of rank 0. One micro-batch is run, and its FLOPs are multiplied."""
+    plan = made_up_plan(recipe, BENCHMARK, "meta", compiled=False)
+    rows = min(plan.micro_batch, plan.batch_sequences // ranks)
+    with pretended(0, ranks) as meter:
+        contender = made(is_ours, replace(plan, batch_sequences=rows * ranks))
+        optimizer_flops = update_flops(contender, meter)
+        meter.flops, meter.peak, meter.collectives = 0, meter.live, []
+        tokens = torch.empty(rows, plan.seq_len, dtype=torch.int64, device=META)
+        contender.backpropagate([(tokens, tokens)])
+        model_flops = meter.flops * (plan.batch_sequences // (rows * ranks))
+        contender.update()
+        contender.finish()
+    sent = sum(size for _, size in meter.collectives)
+    found = {"model_flops": model_flops, "optimizer_flops": optimizer_flops, "peak_bytes": meter.peak}
+    return found | {"collectives": len(meter.collectives), "sent_bytes": sent, "hidden_share": hidden_share(contender)}
+
+
+def hidden_share(contender: Contender) -> float:
+    """Of the bytes, those that travel beside a block's pass: all but the lanes that the embedding or block 0 is in."""
+    if not isinstance(contender, Ours):
+        return 0
+    sizes = {lane: lane.buffer.nbytes for lane in contender.optimizer.lanes}
+    first = ("embed.", "norm1.", "blocks.0.")
+    hidden = sum(size for lane, size in sizes.items() if not any(p.name.startswith(first) for p in lane.pieces))
+    return hidden / sum(sizes.values())
+
+
+def busiest_over_mean(is_ours: bool, recipe: str, ranks: int) -> float:
+    """Of the FLOPs in the optimizer's products."""
+    plan, work = made_up_plan(recipe, BENCHMARK, "meta", compiled=False), []
+    for rank in range(ranks):
+        with pretended(rank, ranks) as meter:
+            work.append(update_flops(made(is_ours, plan), meter))
+    return max(work) * ranks / sum(work)
+
+
+def count_all(recipe: str, rank_counts: list[int]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for ranks in rank_counts:
+        found[str(ranks)] = {side: count_step(side == "ours", recipe, ranks) for side in ("baseline", "ours")}
+        for side, counted in found[str(ranks)].items() if ranks == 8 else ():
+            counted["busiest_over_mean"] = busiest_over_mean(side == "ours", recipe, ranks)
+    return found

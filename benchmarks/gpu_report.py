@@ -1,0 +1,140 @@
+"""Check and time every fast path on one GPU, with no network. Attach the folder that it writes to a bug report.
+
+It needs only torch and numpy: `python -m benchmarks.gpu_report`, in a clone. With no GPU it takes a toy form.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from argparse import BooleanOptionalAction, Namespace
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.report_parts import Bench, list_parts
+from benchmarks.tables import hardware
+from speedrun.machine import check_compiler, choose_device
+from speedrun.options import Parser, positive_int
+from speedrun.presets import BENCHMARK
+from speedrun.refusal import Refusal, brief_errors
+
+LEAST_PART_S = 5
+
+
+def report_parser() -> Parser:
+    parser = Parser(prog="./run.sh gpu-report", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--only", nargs="+", default=["*"], metavar="PART", help=f"names or patterns of: {', '.join(list_parts())}")
+    add("--budget", type=positive_int, default=560, metavar="SECONDS", help="default: %(default)s")
+    add("--out", type=Path, default=Path("gpu-report"), metavar="DIR", help="default: %(default)s")
+    add("--micro-batch", type=positive_int, metavar="N", help="lower it on a GPU with under 80 GB")
+    add("--compile", action=BooleanOptionalAction, help="default: on for a GPU")
+    add("--device", choices=("cuda", "cpu"))
+    return parser
+
+
+def run_part(name: str, options: Namespace, scratch: Path) -> None:
+    """In a process of its own, with a process group of one rank. Its result is saved after each line."""
+    os.setsid()  # so that the compiler's workers end with it
+    on_gpu = options.device == "cuda"
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    bench = Bench(device, BENCHMARK if on_gpu else "toy", options.compile, options.micro_batch)
+    result: dict[str, Any] = {"status": "stopped", "on": hardware(device), "lines": [], "figures": bench.figures}
+
+    def save(line: str = "") -> None:
+        result["lines"] += line.splitlines()
+        (scratch / "next").write_text(json.dumps(result))
+        (scratch / "next").replace(scratch / "result")
+
+    try:
+        if on_gpu:
+            torch.cuda.set_device(device)
+        place: dict[str, Any] = {"init_method": f"file://{scratch / 'store'}", "rank": 0, "world_size": 1}
+        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None, **place)
+        for line in list_parts()[name](bench):
+            save(line)
+        result["status"] = "passed"
+        save()
+    except (Exception, Refusal) as error:
+        result["status"] = "FAILED"
+        save(str(error) if isinstance(error, AssertionError) and error.args else traceback.format_exc(limit=-12))
+    os._exit(0)
+
+
+def supervise(name: str, options: Namespace, seconds: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        process = multiprocessing.get_context("forkserver").Process(
+            target=run_part, args=(name, options, Path(scratch))
+        )
+        started = time.monotonic()
+        process.start()
+        try:
+            process.join(seconds)
+            status = process.exitcode
+        finally:
+            process.kill()
+            assert process.pid is not None
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+        saved = Path(scratch, "result")
+        result = json.loads(saved.read_text()) if saved.exists() else {"lines": []}
+    if result.get("status", "stopped") == "stopped":
+        result["status"] = "out of time" if status is None else "FAILED"
+        result["lines"] += [] if status is None else [f"its process ended with the status {status}"]
+    return result | {"seconds": round(time.monotonic() - started, 1)}
+
+
+def part_text(name: str, result: dict[str, Any]) -> str:
+    return "\n".join(
+        [f"{name}: {result['status']} ({result['seconds']} s)", *(f"  {line}" for line in result["lines"])]
+    )
+
+
+def main() -> int:
+    deadline, options = time.monotonic(), report_parser().parse_args()
+    deadline += options.budget
+    for pattern in options.only:
+        if not any(fnmatchcase(name, pattern) for name in list_parts()):
+            raise Refusal(f"no part is named {pattern}. The parts are {', '.join(list_parts())}.")
+    names = [name for name in list_parts() if any(fnmatchcase(name, pattern) for pattern in options.only)]
+    options.device = choose_device(options.device)
+    options.compile = options.device == "cuda" if options.compile is None else options.compile
+    if options.compile:
+        check_compiler(options.device)
+    options.out.mkdir(parents=True, exist_ok=True)
+    multiprocessing.set_forkserver_preload(["benchmarks.report_parts"])
+    results: dict[str, Any] = {}
+    for name in names:
+        if (left := deadline - time.monotonic()) < LEAST_PART_S:
+            break
+        # A part that hangs must leave time for the others.
+        results[name] = supervise(name, options, left if name == names[-1] else min(left, options.budget / 2))
+        print(part_text(name, results[name]), flush=True)
+        unrun = [other for other in names if results.get(other, {}).get("status") not in ("passed", "FAILED")]
+        on = next((result["on"] for result in results.values() if "on" in result), options.device)
+        text = [f"On {on}; compiled={options.compile}", *(part_text(*pair) for pair in results.items())]
+        (options.out / "report.txt").write_text("\n".join([*text, f"Not run: {' '.join(unrun) or 'none'}\n"]), "utf-8")
+        (options.out / "report.json").write_text(
+            json.dumps({"format": 1, "parts": results, "not_run": unrun}, indent=1)
+        )
+    failed = [name for name, result in results.items() if result["status"] == "FAILED"]
+    unrun = [name for name in names if name not in failed and results.get(name, {}).get("status") != "passed"]
+    print(f"{len(names) - len(failed) - len(unrun)} passed; failed: {', '.join(failed) or 'none'}. See {options.out}")
+    if unrun:
+        print(f"The budget ran out. Compilation is cached, so go on with: --out OTHER --only {' '.join(unrun)}")
+    return 1 if failed or not results else 0
+
+
+if __name__ == "__main__":
+    with brief_errors():
+        sys.exit(main())
