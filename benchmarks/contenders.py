@@ -39,7 +39,7 @@ class MadeUpText:
 def made_up_plan(recipe: str, size: str, device: str, compiled: bool, **changes: Any) -> Plan:
     """A run of a preset, or of the still smaller `toy`, in the dtypes that the trainer takes on this device."""
     preset = replace(PRESETS["tiny"], **TOY) if size == "toy" else PRESETS[size]
-    settings = asdict(preset) | {"steps": load_recipe(recipe).steps, "bf16": device != "cpu", "seed": 0}
+    settings: dict[str, Any] = asdict(preset) | {"steps": load_recipe(recipe).steps, "bf16": device != "cpu", "seed": 0}
     settings |= {"val_tokens": preset.batch_tokens, "vocab_size": VOCABULARY[size]} | changes
     data = MadeUpText(VOCABULARY[size], 8 * preset.batch_tokens)
     return Plan(

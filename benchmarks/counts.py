@@ -4,6 +4,7 @@ The code that is counted is the real one in a GPU's dtypes, but not compiled. Co
 collectives as they are; it lowers the peak of memory, and the baseline's more than ours.
 """
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,8 @@ class Meter(TorchDispatchMode):
         self.live -= size
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten.geqrf.default:  # which has no meta form
+            return torch.empty_like(args[0]), torch.empty_like(args[0][..., 0])
         result = operation(*args, **(kwargs := kwargs or {}))
         if operation.namespace == "c10d":
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]
@@ -61,7 +64,8 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
 
 @contextmanager
 def pretended(rank: int, ranks: int) -> Iterator[Meter]:
-    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    with patch.object(sys, "excepthook", sys.excepthook):  # each group would add its rank to every traceback
+        dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
         # On meta tensors, PyTorch would take the attention that holds all the scores.
         with patch("torch.nn.functional.scaled_dot_product_attention", flash_attention), Meter(ranks) as meter:

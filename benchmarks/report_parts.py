@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 import train_gpt
 from benchmarks.baseline import plain_loss
-from benchmarks.contenders import BASELINE_RECIPES, Ours, baseline_for, batches_of, made_up_plan
+from benchmarks.contenders import BASELINE_RECIPES, Contender, Ours, baseline_for, batches_of, made_up_plan
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from benchmarks.tables import timing_lines
 from benchmarks.timing import beside_baseline, newton_over_muon, whole_steps
@@ -123,7 +123,7 @@ def check_update(bench: Bench, recipe: str) -> Iterator[str]:
     """The compiled, sharded update against the plain optimizer in float32, on the same gradients."""
     plan = bench.short_plan(recipe)
     plain = replace(plan, compiled=False)
-    sides = [
+    sides: list[Contender] = [
         Ours(plan, bench.device),
         baseline_for(plain, bench.device),
         baseline_for(replace(plain, bf16=False), bench.device),
@@ -136,11 +136,14 @@ def check_update(bench: Bench, recipe: str) -> Iterator[str]:
         for _ in range(1 if plan.recipe.refreshes else 3):  # after that, SOAP's bases of a null space are arbitrary
             getattr(side.optimizer, "before_gradient", lambda: None)()
             for parameter in side.model.parameters():
-                parameter.grad = torch.randn(parameter.shape, device=bench.device).bfloat16().to(parameter.dtype)
+                grad = torch.randn(parameter.shape, device=bench.device)
+                if grad.ndim == 2:  # a random square matrix is nearly singular, which makes any bf16 error a lottery
+                    grad.diagonal().add_(3 * min(grad.shape) ** 0.5)
+                parameter.grad = grad.bfloat16().to(parameter.dtype)
             side.update()
         side.finish()
     moves = [{name: p.float() - start[name].float() for name, p in side.model.named_parameters()} for side in sides]
-    errors = {name: [error(move[name], moves[2][name]) for move in moves[:2]] for name in moves[2]}
+    errors = {name: (error(moves[0][name], move), error(moves[1][name], move)) for name, move in moves[2].items()}
     worst = max(errors, key=lambda name: errors[name][0] - 1.5 * errors[name][1])
     yield as_close(f"the worst update, {worst}", *errors[worst], slack=5e-3)
 
@@ -192,7 +195,8 @@ def check_waits(bench: Bench) -> Iterator[str]:
 def check_classes(bench: Bench) -> Iterator[str]:
     """The torch-style classes in bf16 and compiled, against their eager float32 form."""
     width = bench.plan().model_dim
-    for kind in (ContraMuon, partial(NewtonMuon, period=2)):
+    kinds: list[Any] = [ContraMuon, partial(NewtonMuon, period=2)]
+    for kind in kinds:
         moves = []
         for options in ({"backend": "bfloat16", "compiled": bench.compiled}, {"backend": "float32", "compiled": False}):
             torch.manual_seed(0)

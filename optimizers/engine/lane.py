@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,14 +29,14 @@ class Lane:
         self.ranks, self.own = ranks, hands[ranks.rank]
         self.pieces = [piece for hand in hands for piece in hand]
         self.grads, self.weights = ([home[piece] for piece in self.own] for home in (grads, weights))
-        self.in_flight: dist.Work | None = None
+        self.in_flight: list[Any] = []
         self.is_reducing = self.is_gathering = False
         self.slots = dict(zip(self.own, self.grads, strict=True))
         if ranks.connected:
+            # With few owners, as of a head that cannot be cut, most would be padding. Then each row goes alone.
             owners = [rank for rank, hand in enumerate(hands) if hand]
-            # One large matrix, such as a head that cannot be cut, would otherwise be padded for every other rank.
-            self.only_owner = owners[0] if len(owners) == 1 < ranks.count else None
-            rows = hands if self.only_owner is None else [self.pieces]
+            self.few_owners = owners if 2 * len(owners) <= ranks.count else []
+            rows = [hand for hand in hands if hand] if self.few_owners else hands
             sizes = [[piece.shape.numel() for piece in hand] for hand in rows]
             length = math.ceil(max(map(sum, sizes)) / ALIGNMENT) * ALIGNMENT
             self.buffer = self.pieces[0].parameter.new_zeros(len(rows), length)
@@ -54,10 +55,10 @@ class Lane:
                 targets.append(slot)
                 grads.append(piece.of(piece.parameter.grad))
         copy_pairs(targets, grads)
-        if self.ranks.connected and self.only_owner is not None:
-            self.in_flight = dist.reduce(self.buffer, self.only_owner, async_op=True)
+        if self.ranks.connected and self.few_owners:
+            self.in_flight = [dist.reduce(self.buffer[at], to, async_op=True) for at, to in enumerate(self.few_owners)]
         elif self.ranks.connected:
-            self.in_flight = reduce_scatter(self.buffer[self.ranks.rank], self.buffer.view(-1), async_op=True)
+            self.in_flight = [reduce_scatter(self.buffer[self.ranks.rank], self.buffer.view(-1), async_op=True)]
 
     def finish_reduce(self) -> None:
         if self.is_reducing and self.ranks.connected:
@@ -69,10 +70,10 @@ class Lane:
         self.is_gathering = True
         if self.ranks.connected:
             copy_pairs([self.slots[piece] for piece in self.own], self.weights)
-            if self.only_owner is None:
-                self.in_flight = all_gather(self.buffer.view(-1), self.buffer[self.ranks.rank], async_op=True)
-            else:
-                self.in_flight = dist.broadcast(self.buffer, self.only_owner, async_op=True)
+            for row, owner in zip(self.buffer, self.few_owners, strict=False):
+                self.in_flight.append(dist.broadcast(row, owner, async_op=True))
+            if not self.few_owners:
+                self.in_flight = [all_gather(self.buffer.view(-1), self.buffer[self.ranks.rank], async_op=True)]
 
     def finish_gather(self) -> None:
         """Write the weights into the model, unless they are there."""
@@ -85,6 +86,5 @@ class Lane:
 
     def wait(self) -> None:
         """On a GPU this makes the stream wait, not the host."""
-        if self.in_flight is not None:
-            self.in_flight.wait()
-            self.in_flight = None
+        while self.in_flight:
+            self.in_flight.pop().wait()
