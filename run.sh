@@ -57,7 +57,7 @@ case ${1:-} in
     exec "$python" -m speedrun --help
     ;;
   "" | -*)
-    install train
+    if [[ " $*" == *" --wandb"* ]]; then install wandb '[wandb]'; else install train; fi
     exec "$python" -m speedrun train "$@"
     ;;
   *)

@@ -8,7 +8,8 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,18 +18,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optimizers import Recipe, RecipeError, ShardedOptimizer, load_recipe
+from optimizers import Recipe, ShardedOptimizer, load_recipe
 from optimizers.engine.bucket import compiled_by_shape
 from optimizers.ranks import Ranks
-from speedrun.bundling.script import write_script
-from speedrun.cluster import process_group, send_to_device
+from speedrun.cluster import send_to_device
 from speedrun.cross_entropy import CrossEntropy, score_chunk
-from speedrun.machine import gpu_limits_explained
 from speedrun.monitor import Monitor
-from speedrun.options import trainer_parser
 from speedrun.plan import Plan
-from speedrun.planning import plan_run
-from speedrun.refusal import brief_errors
 from speedrun.shards import Tokens, batches_in
 
 # ---- The model ----
@@ -245,20 +241,28 @@ def build_model(
 MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
-def read_batch(shard: Tokens, index: int, plan: Plan, device: torch.device) -> MicroBatches:
-    """This rank's inputs and targets in a shard's batch `index`. Each rank takes one run of tokens."""
-    ranks, batch = Ranks.current(), plan.batch_tokens
-    share = batch // ranks.count
-    start = index * batch + ranks.rank * share
-    tokens = torch.from_numpy(np.array(shard[start : start + share + 1], dtype=np.int64))
+def read_tokens(shard: Tokens, index: int, plan: Plan) -> Tensor:
+    """This rank's run of tokens in a shard's batch `index`."""
+    ranks = Ranks.current()
+    share = plan.batch_tokens // ranks.count
+    start = index * plan.batch_tokens + ranks.rank * share
+    return torch.from_numpy(np.array(shard[start : start + share + 1], dtype=np.int64))
+
+
+def micro_batches(tokens: Tensor, plan: Plan, device: torch.device) -> MicroBatches:
     inputs, targets = (send_to_device(part, device).view(-1, plan.seq_len) for part in (tokens[:-1], tokens[1:]))
     return list(zip(inputs.split(plan.micro_batch), targets.split(plan.micro_batch), strict=True))
 
 
-def training_batches(shards: list[Tokens], plan: Plan, device: torch.device) -> Iterator[MicroBatches]:
-    for shard in shards:
-        for index in range(batches_in(len(shard), plan.batch_tokens)):
-            yield read_batch(shard, index, plan, device)
+def training_batches(shards: list[Tokens], plan: Plan, device: torch.device, skip: int = 0) -> Iterator[MicroBatches]:
+    """A thread reads one batch ahead, so that the disk never holds up a step."""
+    places = ((shard, index) for shard in shards for index in range(batches_in(len(shard), plan.batch_tokens)))
+    with ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(read_tokens, shard, index, plan) for shard, index in islice(places, skip, None))
+        ahead = next(reads, None)
+        while ahead is not None:
+            current, ahead = ahead, next(reads, None)
+            yield micro_batches(current.result(), plan, device)
 
 
 # ---- The loop ----
@@ -278,7 +282,7 @@ def backpropagate(model: nn.Module, batch: MicroBatches, plan: Plan) -> Tensor:
 def validation_loss(model: nn.Module, shard: Tokens, plan: Plan, device: torch.device) -> float:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for index in range(plan.val_tokens // plan.batch_tokens):
-        for inputs, targets in read_batch(shard, index, plan, device):
+        for inputs, targets in micro_batches(read_tokens(shard, index, plan), plan, device):
             total += model(inputs, targets)
     return Ranks.current().sum_(total).item() / plan.val_tokens
 
@@ -331,25 +335,23 @@ def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
                     losses["val_raw_loss"] = validation_loss(model, val_shard, plan, device)
             monitor.validated(step, losses)
 
-    validate(0)
-    batches = training_batches(train_shards, plan, device)
-    for step in range(1, plan.steps + 1):
+    if (done := monitor.resume(model, optimizer)) == 0:
+        validate(0)
+    batches = training_batches(train_shards, plan, device, skip=done)
+    for step in range(done + 1, plan.steps + 1):
         monitor.backpropagated(backpropagate(model, next(batches), plan))
         optimizer.step()
         optimizer.zero_grad()
         monitor.stepped(step, optimizer.finite)
         if plan.validates_at(step):
             validate(step)
+        monitor.between_steps(step)
 
 
 def main() -> None:
-    from speedrun.progress import ProgressMonitor  # the rest of this file needs only torch and numpy
+    from speedrun.supervising import supervise  # the rest of this file needs only torch and numpy
 
-    with brief_errors(RecipeError):
-        plan = plan_run(trainer_parser("train_gpt.py").parse_args())
-        with gpu_limits_explained(plan.device), process_group(plan.device) as device:
-            plan = replace(plan, seed=int(Ranks.current().broadcast_(torch.tensor(plan.seed, device=device), 0)))
-            train(plan, device, ProgressMonitor(plan, device, write_script(plan, Path(__file__))))
+    supervise(train, Path(__file__))
 
 
 if __name__ == "__main__":

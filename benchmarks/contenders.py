@@ -1,10 +1,9 @@
 """Our trainer and the baseline behind one interface, on made-up text that needs no download."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,27 +12,11 @@ from benchmarks.baseline import Baseline
 from optimizers import load_recipe
 from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK, PRESETS
-from speedrun.shards import Tokens
+from speedrun.sources import MadeUpText
 
 BASELINE_RECIPES = ("muon", "contra-soft", "soap-muon", "frontier")
 VOCABULARY = {BENCHMARK: 50304, "small": 50304, "tiny": 320, "toy": 64}
 TOY = {"num_layers": 2, "model_dim": 32, "head_dim": 16, "seq_len": 16, "batch_sequences": 16, "micro_batch": 8}
-
-
-@dataclass(frozen=True)
-class MadeUpText:
-    """Pairs of tokens: the first as frequent as words are, and the second follows from it. Shards repeat."""
-
-    vocab_size: int
-    tokens: int
-
-    def __str__(self) -> str:
-        return "made-up text"
-
-    def open_shards(self) -> list[Tokens]:
-        first = (self.vocab_size ** np.random.default_rng(0).random(self.tokens // 2 + 1)).astype(np.int64) - 1
-        tokens = np.stack([first, (7 * first + 3) % (self.vocab_size - 47)], axis=1).ravel().astype(np.uint16)
-        return [tokens] * 1000
 
 
 def made_up_plan(recipe: str, size: str, device: str, compiled: bool, **changes: Any) -> Plan:

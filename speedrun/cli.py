@@ -8,9 +8,19 @@ from collections.abc import Callable
 from io import TextIOWrapper
 from pathlib import Path
 
-from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
+from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, VOCABULARIES
 from speedrun.logs.rules import TARGET
-from speedrun.options import Parser, add_ranks_option, add_run_options, add_trainer_options, positive_int, seed_int
+from speedrun.options import (
+    Parser,
+    add_launch_options,
+    add_ranks_option,
+    add_run_options,
+    add_sample_options,
+    add_supervision_options,
+    add_trainer_options,
+    positive_int,
+    seed_int,
+)
 from speedrun.refusal import brief_errors
 
 MOST_SEEDS = 1000
@@ -48,8 +58,12 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
 def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     train = command("train", "launch.launch_training", "train under torchrun, on all GPUs")
     train.epilog = "`./run.sh help` and `speedrun --help` list the other commands."
-    add_trainer_options(train)
-    add_ranks_option(train, "ranks; default: all GPUs, or up to 2 on a CPU")
+    doctor = command("doctor", "doctor.doctor", "check this machine for a run, and estimate the run's time")
+    for parser in (train, doctor):
+        add_trainer_options(parser)
+        add_supervision_options(parser)
+        add_launch_options(parser)
+    add_sample_options(command("sample", "commands.sampling.sample", "print text from a run's final weights"))
 
     add = command(
         "recipes", "commands.recipes.recipes", "list the recipes, or one recipe's stages and keys"
@@ -147,7 +161,8 @@ def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--tokenizer", choices=VOCABULARIES, default="gpt2", help="default: %(default)s")
 
     add = command("fetch", "commands.data.fetch", "download the benchmark's shards").add_argument
-    add("shards", type=positive_int, metavar="N", help="training shards, of 200 MB and 190 steps each")
+    about = "training shards, of 200 MB and 190 steps each; default: all %(default)s"
+    add("shards", nargs="?", type=positive_int, default=FINEWEB_TRAIN_SHARDS, metavar="N", help=about)
     add("--out", type=Path, default=FINEWEB_FOLDER, metavar="DIR", help="default: %(default)s")
 
 

@@ -1,6 +1,7 @@
 """Find the data of a run, and check it before the first step."""
 
 import math
+import os
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,8 @@ def validation_tokens(shard: Tokens, preset: Preset, name: object) -> int:
 
 
 def check_tokens(path: Path, shard: Tokens, vocab_size: int) -> None:
+    if os.getenv("LOCAL_RANK", "0") != "0":  # one rank of a node reads them, and its refusal ends the others
+        return
     if (highest := shard.max(initial=0)) >= vocab_size:
         raise Refusal(f"{path} holds the token {highest}, beyond the vocabulary of {vocab_size}.")
 

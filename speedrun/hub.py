@@ -1,16 +1,23 @@
 """Downloads from the Hugging Face Hub: the benchmark's shards and GPT-2's vocabulary."""
 
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from tqdm import tqdm
 
-from speedrun.catalogue import FINEWEB_TRAIN_SHARDS
+from speedrun.catalogue import FINEWEB_TRAIN_SHARDS, VOCABULARIES
+from speedrun.dataset import check_tokens
+from speedrun.disk import check_room, locked
 from speedrun.refusal import Refusal
 from speedrun.shards import SHARD_TOKENS, fineweb_names, map_shard
 
 FINEWEB_REPOSITORY = "kjj0/fineweb10B-gpt2"
+SHARD_BYTES = 2 * SHARD_TOKENS
 PARALLEL_DOWNLOADS = 4
+STAGING = ".downloading"
 
 
 def download(repository: str, name: str, kind: str = "model", folder: Path | None = None) -> Path:
@@ -21,14 +28,43 @@ def download(repository: str, name: str, kind: str = "model", folder: Path | Non
         raise Refusal(f"could not download {name} from {repository} on huggingface.co: {cause}") from None
 
 
-def fetch_fineweb(train_shards: int, folder: Path) -> None:
-    """The validation shard and the first training shards. Those that are there already are used as they are."""
+def is_whole(path: Path) -> bool:
+    try:
+        map_shard(path)
+    except (Refusal, FileNotFoundError):
+        return False
+    return True
+
+
+def missing_shards(train_shards: int, folder: Path) -> list[str]:
+    """Of the validation shard and the first training shards, those that are absent or damaged."""
     if train_shards > FINEWEB_TRAIN_SHARDS:
         raise Refusal(f"FineWeb has {FINEWEB_TRAIN_SHARDS} training shards, not {train_shards}.")
-    missing = [name for name in fineweb_names(train_shards) if not (folder / name).exists()]
-    if missing:
-        gigabytes = len(missing) * 2 * SHARD_TOKENS / 1e9
-        print(f"Fetching {len(missing)} FineWeb shards ({gigabytes:.1f} GB) into {folder}", flush=True)
-    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        for path in pool.map(lambda name: download(FINEWEB_REPOSITORY, name, "dataset", folder), missing):
-            map_shard(path)
+    return [name for name in fineweb_names(train_shards) if not is_whole(folder / name)]
+
+
+def fetch_shard(name: str, folder: Path) -> None:
+    """It gets its name only once it has been checked."""
+    path = download(FINEWEB_REPOSITORY, name, "dataset", folder / STAGING)
+    try:
+        check_tokens(path, map_shard(path), VOCABULARIES["gpt2"].padded_size)
+        path.replace(folder / name)
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def fetch_fineweb(train_shards: int, folder: Path) -> None:
+    """Shards that are there already are used as they are. Nodes that share the folder take turns."""
+    if not missing_shards(train_shards, folder):
+        return
+    with locked(folder, "fetching into", wait=True):
+        missing = missing_shards(train_shards, folder)
+        shutil.rmtree(folder / STAGING, ignore_errors=True)  # the client never goes on with a killed call's part
+        print(f"Fetching {len(missing)} FineWeb shards ({len(missing) * SHARD_BYTES / 1e9:.1f} GB) into {folder}")
+        for name in (name for name in missing if (folder / name).exists()):
+            print(f"{folder / name} is damaged, and will be replaced.")
+        sys.stdout.flush()
+        check_room(folder, len(missing) * SHARD_BYTES, "the shards")
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            list(tqdm(pool.map(lambda name: fetch_shard(name, folder), missing), total=len(missing), unit="shard"))
+        shutil.rmtree(folder / STAGING, ignore_errors=True)

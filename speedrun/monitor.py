@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from optimizers import ShardedOptimizer
 from optimizers.late_read import LateRead
 from optimizers.ranks import Ranks
 from speedrun.logs.format import LOG_SEPARATOR
@@ -39,21 +40,29 @@ class Monitor:
                 print(text, file=file)
             print(shown or text, flush=True)
 
+    def resume(self, model: nn.Module, optimizer: ShardedOptimizer) -> int:
+        """The steps that are done already."""
+        return 0
+
     def backpropagated(self, summed_loss: Tensor) -> None:
-        self.summed_loss = self.ranks.sum_(summed_loss)  # after the step, this would wait behind all the weights
+        self.sums = self.ranks.sum_(summed_loss.view(-1))  # after the step, this would wait behind all the weights
 
     def stepped(self, step: int, finite_gradient: Tensor) -> None:
         """Note step `step` (from 1) and read the one before it, so that the host never holds up the device."""
-        figures = LateRead(torch.stack([self.summed_loss, finite_gradient.float()]))
+        figures = LateRead(torch.cat([self.sums, finite_gradient.float().view(1)]))
         self.read_last_step()
         self.unread = (step, figures)
+
+    def between_steps(self, step: int) -> None:
+        """A script does nothing here; the project's trainer may save a checkpoint."""
 
     def read_last_step(self) -> None:
         if self.unread is not None:
             (step, figures), self.unread = self.unread, None
-            self.check_step(step, *figures.tolist())
+            self.check_step(step, figures.tolist())
 
-    def check_step(self, step: int, summed_loss: float, finite_gradient: float) -> None:
+    def check_step(self, step: int, figures: list[float]) -> None:
+        summed_loss, *_, finite_gradient = figures
         if not math.isfinite(summed_loss):
             self.diverged(f"the training loss is {summed_loss} at step {step}")
         if not finite_gradient:

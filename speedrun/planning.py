@@ -1,9 +1,12 @@
 """Turn the trainer's options into the plan of a run, refusing what cannot work."""
 
 import secrets
+import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from optimizers.changes import apply_changes
 from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
 from speedrun.dataset import Dataset, assume_fineweb, check_tokens, find_python_text, find_shards, fineweb_shards_for
 from speedrun.machine import check_compiler, check_gpu_generation, choose_device
+from speedrun.memory import fitted_to_gpus
 from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK, PRESETS, Preset
 from speedrun.refusal import Refusal
@@ -74,16 +78,28 @@ def make_plan(options: Namespace, device: str, default_data: Callable[[int, Pres
     )
 
 
+def check_machine(options: Namespace, device: str) -> None:
+    if device == "cuda" and options.bf16 is not False:
+        check_gpu_generation()
+    if options.compile or (device == "cuda" and options.compile is None):
+        check_compiler(device)
+
+
+def check_supervision(options: Namespace) -> None:
+    if (options.resume or options.checkpoint_every) and options.checkpoint_dir is None:
+        raise Refusal(f"{'--resume' if options.resume else '--checkpoint-every'} needs --checkpoint-dir.")
+    if options.save_weights is not None and options.save_weights.exists() and not options.resume:
+        raise Refusal(f"{options.save_weights} exists. Give another --save-weights, or remove it.")
+    if (options.wandb or options.wandb_matrices) and find_spec("wandb") is None:
+        raise Refusal(f"--wandb needs the package: {shlex.quote(sys.executable)} -m pip install wandb")
+
+
 def plan_run(options: Namespace, ranks: int | None = None, fetch: bool = False) -> Plan:
     """A run on this machine. With `fetch`, GPUs get the FineWeb shards that they lack, once all else is in order."""
-    device = choose_device(options.device)
-    on_gpu = device == "cuda"
-    if on_gpu and options.bf16 is not False:
-        check_gpu_generation()
-    if options.compile or (on_gpu and options.compile is None):
-        check_compiler(device)
+    check_machine(options, device := choose_device(options.device))
     PRESETS[options.preset or usual_preset(device)].check_ranks(ranks or 1)
-    return make_plan(options, device, fetch_and_find_fineweb if fetch and on_gpu else find_fineweb)
+    plan = make_plan(options, device, fetch_and_find_fineweb if fetch and device == "cuda" else find_fineweb)
+    return plan if options.micro_batch else fitted_to_gpus(plan)
 
 
 def plan_elsewhere(options: Namespace) -> Plan:

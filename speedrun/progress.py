@@ -28,24 +28,32 @@ class ProgressMonitor(Monitor):
         with tqdm.external_write_mode():
             super().log(text, shown)
 
-    def check_step(self, step: int, summed_loss: float, finite_gradient: float) -> None:
-        super().check_step(step, summed_loss, finite_gradient)
+    def check_step(self, step: int, figures: list[float]) -> None:
+        super().check_step(step, figures)
         speed = step * self.plan.batch_tokens / (self.seconds + time.perf_counter() - self.since)
-        self.bar.set_postfix_str(f"loss {summed_loss / self.plan.batch_tokens:.4f}, {speed:,.0f} tokens/s", False)
+        self.bar.set_postfix_str(f"loss {figures[0] / self.plan.batch_tokens:.4f}, {speed:,.0f} tokens/s", False)
         self.bar.update()
 
     def diverged(self, what: str) -> NoReturn:
         self.bar.close()
         super().diverged(what)
 
+    def open_bar(self, done: int) -> None:
+        if self.ranks.rank == 0:
+            every = 0.5 if sys.stderr.isatty() else 10  # a file keeps each redraw
+            self.bar = tqdm(
+                total=self.plan.steps, initial=done, bar_format=PROGRESS_FORMAT, mininterval=every, leave=False
+            )
+
     def validated(self, step: int, losses: dict[str, float]) -> None:
         super().validated(step, losses)
-        self.losses[step] = loss = losses["val_loss"]
-        if self.ranks.rank == 0 and step == 0:
-            every = 0.5 if sys.stderr.isatty() else 10  # a file keeps each redraw
-            self.bar = tqdm(total=self.plan.steps, bar_format=PROGRESS_FORMAT, mininterval=every, leave=False)
-        if self.ranks.rank == 0 and step == self.plan.steps:
-            self.bar.close()
-            scored = self.plan.scored_step
-            aside = f" ({self.losses[scored]:.5f} at the scored step, {scored})" if scored != step else ""
-            print(f"Final validation loss: {loss:.5f}{aside}\nLog: {self.path}", flush=True)
+        self.losses[step] = losses["val_loss"]
+        if step == 0:
+            self.open_bar(0)
+
+    def sum_up(self) -> None:
+        self.bar.close()
+        if self.ranks.rank == 0:
+            scored, last = self.plan.scored_step, self.plan.steps
+            aside = f" ({self.losses[scored]:.5f} at the scored step, {scored})" if scored != last else ""
+            print(f"Final validation loss: {self.losses[last]:.5f}{aside}\nLog: {self.path}", flush=True)

@@ -18,9 +18,17 @@ class Diverged(Refusal):
     """A loss or a gradient is not finite."""
 
 
-def stop(message: object, status: int) -> NoReturn:
+class Stopped(Refusal):
+    """The run was told to stop, and has."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def stop(message: object, status: int, wait: bool = True) -> NoReturn:
     # Ranks come to the same refusal, and torchrun ends the others once one exits: the first speaks for all.
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if wait and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(FIRST_RANK_HEAD_START_S)
     print(f"error: {message}", file=sys.stderr, flush=True)
     sys.exit(status)
@@ -31,6 +39,10 @@ def brief_errors(*expected: type[Exception]) -> Iterator[None]:
     brief: tuple[type[BaseException], ...] = (Refusal, OSError, *expected)
     try:
         yield
+    except Stopped as stopped:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"The run has {stopped}", file=sys.stderr, flush=True)
+        sys.exit(stopped.status)
     except brief as error:
         stop(error, 1 if isinstance(error, Diverged) else 2)
     except KeyboardInterrupt:

@@ -7,12 +7,15 @@ from speedrun.logs.format import LOG_FORMAT, NOT_THE_BENCHMARK
 from speedrun.plan import Plan
 
 
-def log_header(plan: Plan, device: torch.device) -> str:
+def machine_text(device: torch.device) -> str:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     software = f"PyTorch {torch.__version__} compiled for CUDA {torch.version.cuda}"
+    return f"{software} on {hardware} with world_size {Ranks.current().count}"
+
+
+def log_header(plan: Plan, device: torch.device) -> str:
     given = {"recipe": plan.recipe_name, "data": str(plan.data), "scored_step": plan.scored_step}
     given |= {key: value for key, value in vars(plan).items() if not key.startswith(("recipe", "data", "log_dir"))}
     settings = " ".join(f"{key}={value!r}" for key, value in given.items())
     warning = f"\n{NOT_THE_BENCHMARK}: {'; '.join(plan.departures())}." if plan.departures() else ""
-    running = f"Running {software} on {hardware} with world_size {Ranks.current().count}"
-    return f"{running}\nSettings: {settings} log_format={LOG_FORMAT}{warning}"
+    return f"Running {machine_text(device)}\nSettings: {settings} log_format={LOG_FORMAT}{warning}"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from speedrun.locking import locked
+from speedrun.disk import locked
 from speedrun.refusal import Refusal
 from speedrun.shards import (
     MANIFEST_NAME,

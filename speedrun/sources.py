@@ -70,3 +70,19 @@ class PythonText:
         tokens = np.frombuffer(b"".join(b"\0" + passage for passage in passages), dtype=np.uint8).astype(np.uint16)
         tokens[tokens == 0] = 256  # the end of a text
         return np.split(tokens, [self.val_tokens + 1])
+
+
+@dataclass(frozen=True)
+class MadeUpText:
+    """Pairs of tokens: the first as frequent as words are, and the second follows from it. Shards repeat."""
+
+    vocab_size: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return "made-up text"
+
+    def open_shards(self) -> list[Tokens]:
+        first = (self.vocab_size ** np.random.default_rng(0).random(self.tokens // 2 + 1)).astype(np.int64) - 1
+        tokens = np.stack([first, (7 * first + 3) % (self.vocab_size - 47)], axis=1).ravel().astype(np.uint16)
+        return [tokens] * 1000

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from tqdm import tqdm
@@ -28,7 +28,7 @@ def encode_bytes(text: str) -> np.ndarray:
     return np.frombuffer(text.encode(errors="replace"), dtype=np.uint8)
 
 
-def load_gpt2_encoder() -> Encoder:
+def load_gpt2_encoding() -> Any:
     from tiktoken import Encoding
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
@@ -38,7 +38,11 @@ def load_gpt2_encoder() -> Encoder:
     merges, vocab = (str(download(GPT2_REPOSITORY, name)) for name in ("merges.txt", "vocab.json"))
     ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab)
     # With no special tokens, "<|endoftext|>" in a document is ordinary text.
-    encoding = Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    return Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
+def load_gpt2_encoder() -> Encoder:
+    encoding = load_gpt2_encoding()
     return lambda text: np.array(encoding.encode_ordinary(text), dtype=np.uint16)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,7 +73,9 @@ def machine(tmp_path, monkeypatch):
     for variable in ("CC", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(variable, raising=False)
 
-    def describe(listed=0, usable=0, smi=None, compiler=True, headers=True, capability=(9, 0), cuda="13.0"):
+    def describe(
+        listed=0, usable=0, smi=None, compiler=True, headers=True, capability=(9, 0), cuda="13.0", memory=85e9
+    ):
         smi = smi or "".join(f"echo 'GPU {index}: NVIDIA H100'\n" for index in range(listed))
         for program, script in (("nvidia-smi", smi), ("gcc", compiler and "true")):
             if script:
@@ -86,6 +89,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: usable)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
         return actions
 
     return describe

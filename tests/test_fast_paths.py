@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import train_gpt
 from benchmarks.baseline import plain_loss
 from benchmarks.contenders import Ours, baseline_for, batches_of, made_up_plan
 from benchmarks.counts import META, count_step, made, pretended
+from benchmarks.report_parts import stir
 from optimizers import build_optimizer
 from optimizers.engine import layout
 from speedrun import cross_entropy
@@ -61,6 +61,7 @@ def test_sequences_beyond_the_rotary_table():
 def trained_weights(make, recipe, **changes):
     plan = made_up_plan(recipe, "toy", "cpu", False, batch_sequences=12, micro_batch=2, num_layers=3, **changes)
     contender, started = make(plan, CPU), []
+    stir(contender.model)
     for batch, _ in zip(batches_of(plan, CPU), range(3), strict=False):
         contender.backpropagate(batch)
         started += [lane.is_reducing for lane in getattr(contender.optimizer, "lanes", ())]
@@ -95,16 +96,16 @@ def test_a_backward_pass_too_many_is_an_error_and_zero_grad_starts_afresh():
 
 
 def test_the_full_size_step_traces_with_no_graph_break_and_then_compiles_nothing():
-    traced, plan = [], replace(made_up_plan("contra-soft", "track3", "meta", compiled=True), batch_sequences=64 * 8)
+    traced, plan = [], made_up_plan("muon", "track3", "meta", compiled=True)
     tokens = torch.empty(64, 1024, dtype=torch.int64, device=META)
     torch.compiler.reset()
     with torch.compiler.set_stance("default", force_backend=lambda graph, _: traced.append(graph) or graph):
-        ours, counts = made(True, replace(plan, recipe=made_up_plan("muon", "toy", "cpu", False).recipe)), []
+        ours, counts = made(True, plan), []
         for _ in range(2):
             ours.backpropagate([(tokens, tokens)])
             ours.update()
             counts.append(len(traced))
-    assert counts[0] == counts[1] == 3 + len(ours.optimizer.buckets) - 1  # the two sizes of the vectors' share none
+    assert counts[0] == counts[1] == 3 + len(ours.optimizer.buckets)  # the block, the norm and the loss
 
 
 def test_on_eight_ranks_the_counts_meet_their_goals():

@@ -12,7 +12,8 @@ from helpers import FIRST_RECIPES, logged_losses, on_ranks, toy_batch, toy_model
 import train_gpt
 from optimizers import RECIPE_NAMES
 from speedrun.monitor import Monitor
-from speedrun.planning import plan_elsewhere
+from speedrun.options import trainer_parser
+from speedrun.planning import plan_elsewhere, plan_run
 from speedrun.refusal import Diverged
 
 CPU = torch.device("cpu")
@@ -65,7 +66,7 @@ def test_the_other_recipes_learn(tmp_path, recipe, bf16):
 
 
 def test_the_older_model_has_its_own_sizes_and_the_mean_loss():
-    plan = plan_elsewhere(train_gpt.trainer_parser("test").parse_args(["--recipe=gpt2-muon"]))
+    plan = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=gpt2-muon"]))
     assert (plan.vocab_size, plan.head_dim, plan.batch_tokens) == (50257, 64, 524288)
     assert [step for step in range(6201) if plan.validates_at(step)] == list(range(0, 6201, 100))
     assert plan.departures() == ["the model is that of Track 1's record 4"]
@@ -76,7 +77,7 @@ def test_the_older_model_has_its_own_sizes_and_the_mean_loss():
 
 
 def test_frontier_validates_every_5_steps_at_the_end():
-    plan = plan_elsewhere(train_gpt.trainer_parser("test").parse_args(["--recipe=frontier"]))
+    plan = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=frontier"]))
     assert [step for step in range(2360, 2451) if plan.validates_at(step)] == [2375, *range(2400, 2451, 5)]
 
 
@@ -120,7 +121,7 @@ def test_the_log_is_the_benchmarks(tmp_path, monkeypatch):
 
 
 def test_track3_validates_on_the_benchmarks_grid_and_at_the_scored_step():
-    plan = plan_elsewhere(train_gpt.trainer_parser("test").parse_args([]))
+    plan = plan_elsewhere(trainer_parser("test").parse_args([]))
     wanted = [*range(0, 2736, 125), *range(2750, 3040, 25), 3030, 3040]
     assert [step for step in range(3041) if plan.validates_at(step)] == wanted
 
@@ -139,5 +140,5 @@ def test_a_bad_gradient_under_a_finite_loss_stops_the_run(tmp_path, monkeypatch)
 
 
 def test_runs_with_no_seed_are_independent():
-    options = train_gpt.trainer_parser("test").parse_args(["--device=cpu"])
-    assert len({train_gpt.plan_run(options).seed for _ in range(3)}) == 3
+    options = trainer_parser("test").parse_args(["--device=cpu"])
+    assert len({plan_run(options).seed for _ in range(3)}) == 3

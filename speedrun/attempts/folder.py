@@ -1,13 +1,13 @@
 """An attempt on disk: the frozen script, the seeds that were planned, and what became of each."""
 
 import json
-import os
 import re
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from speedrun.disk import write_whole
 from speedrun.logs.format import fingerprint
 from speedrun.refusal import Refusal
 
@@ -15,15 +15,6 @@ MANIFEST, ATTEMPT_FORMAT = "attempt.json", 1
 SCRIPT = "train_gpt.py"
 
 Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
-
-
-def write_whole(path: Path, text: str) -> None:
-    """The file is the old one or the new one, whenever the machine stops."""
-    with (draft := path.with_name(f".{path.name}.draft")).open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def slug(text: str) -> str:

@@ -14,7 +14,7 @@ from speedrun.attempts.freezing import describe, freeze, plan_seeds
 from speedrun.attempts.runner import ranks_of_a_run, run_attempts, standing
 from speedrun.attempts.sweep import ablations, grid_points, rank_variants, ranking_text, variant_folder
 from speedrun.attempts.tries import reopen_crashed
-from speedrun.locking import locked
+from speedrun.disk import locked
 from speedrun.logs.reports import as_json
 from speedrun.machine import choose_device
 from speedrun.options import Parser, add_run_options

@@ -6,6 +6,7 @@ import re
 LOG_FORMAT = 2
 LOG_SEPARATOR = "=" * 100
 NOT_THE_BENCHMARK = "NOT THE BENCHMARK"
+RESUMED = "Resumed after step"
 
 SEED_MARK = "# the only line that differs between the runs of a result"
 SEED_LINE = re.compile(rf"    seed=\d+,  {SEED_MARK}")

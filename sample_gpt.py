@@ -1,0 +1,69 @@
+"""Load a run's final weights, and print text from them: python sample_gpt.py FILE|DIR --prompt "Once upon"."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from speedrun.catalogue import VOCABULARIES
+from speedrun.checkpoints import WEIGHTS_FILE, load_tensors
+from speedrun.options import Parser, add_sample_options
+from speedrun.refusal import Refusal, brief_errors
+from speedrun.tokenizing import load_gpt2_encoding
+from train_gpt import GPT, OlderGPT
+
+
+def load_model(path: str | Path) -> tuple[nn.Module, dict[str, int]]:
+    """The model, in float32 on the CPU, and its sizes."""
+    path = Path(path, WEIGHTS_FILE) if Path(path).is_dir() else Path(path)
+    if not path.exists():
+        raise Refusal(f"{path} does not exist. A run with --save-weights or --checkpoint-dir writes it when it ends.")
+    saved = load_tensors(path, "final weights")
+    try:
+        sizes, weights = saved["sizes"], saved["model"]
+        layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+        vocab_size, width = weights["embed.weight"].shape  # not as stated, so that a small file cannot ask for more
+        model = (OlderGPT if saved["older_model"] else GPT)(vocab_size, layers, width, min(sizes["head_dim"], width))
+        model.load_state_dict(weights)
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise Refusal(f"the weights in {path} do not fit the model of train_gpt.py.") from None
+    return model, sizes
+
+
+@torch.no_grad()
+def continue_tokens(
+    model: nn.Module, tokens: list[int], count: int, window: int, end: int, temperature: float
+) -> list[int]:
+    """`end` is the last real token; the vocabulary is padded beyond it."""
+    device, tokens = next(model.parameters()).device, list(tokens)
+    for _ in range(count):
+        logits = model(torch.tensor([tokens[-window:]], device=device))[0, -1, : end + 1].double()
+        odds = ((logits - logits.max()) / max(temperature, 1e-9)).exp()
+        tokens.append(int(torch.multinomial(odds, 1)))
+    return tokens
+
+
+def main() -> None:
+    add_sample_options(parser := Parser(prog="speedrun sample", allow_abbrev=False))
+    options = parser.parse_args()
+    if not 0 <= options.temperature < math.inf:
+        raise Refusal(f"--temperature must be at least 0, not {options.temperature}.")
+    model, sizes = load_model(options.weights)
+    gpt2 = None if sizes["vocab_size"] == VOCABULARIES["bytes"].padded_size else load_gpt2_encoding()
+    end = VOCABULARIES["gpt2" if gpt2 else "bytes"].end_of_text
+    prompt = gpt2.encode_ordinary(options.prompt) if gpt2 else list(options.prompt.encode(errors="replace"))
+    torch.seed() if options.seed is None else torch.manual_seed(options.seed)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    tokens = continue_tokens(model, [end, *prompt], options.tokens, sizes["seq_len"], end, options.temperature)[1:]
+    pieces = (b"\n\n" if t == end else gpt2.decode_single_token_bytes(t) if gpt2 else bytes([t]) for t in tokens)
+    text = b"".join(pieces).decode(errors="replace")
+    # A model can emit any byte, and a terminal would obey the control codes.
+    shown = "".join(letter if letter.isprintable() or letter in "\n\t" else "�" for letter in text)
+    sys.stdout.buffer.write(f"{shown}\n".encode())
+
+
+if __name__ == "__main__":
+    with brief_errors():
+        main()

@@ -1,0 +1,90 @@
+"""Send a run's figures to Weights & Biases, from rank 0. Nothing that goes wrong there can end the run."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from optimizers import Clock, Schedule
+from optimizers.keys import list_entries
+from optimizers.matrices import small_gram
+from optimizers.schedules import value_at
+from speedrun.plan import Plan
+
+PATIENCE_S = 20
+TOP_VALUES = 3
+
+
+def settings_of(plan: Plan) -> dict[str, Any]:
+    plain = {key: value for key, value in vars(plan).items() if isinstance(value, int | float | str)}
+    entries = (entry for entry in list_entries(plan.recipe) if isinstance(entry.value, int | float | str))
+    named = {"recipe": plan.recipe_name, "data": str(plan.data)}
+    return plain | named | {f"recipe/{entry.key}": entry.value for entry in entries}
+
+
+def matrices_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.ndim == 2}
+
+
+def matrix_figures(before: Mapping[str, Tensor], model: nn.Module) -> dict[str, float]:
+    """‖ΔW‖/‖W‖ of the last step, and the largest singular values of ΔW and of W."""
+    figures = {}
+    for name, weight in matrices_of(model).items():
+        parts = {"update": weight.float() - before[name].float(), "weight": weight.float()}
+        figures[f"update_to_weight/{name}"] = float(parts["update"].norm() / parts["weight"].norm())
+        for kind, matrix in parts.items():
+            values = torch.linalg.eigvalsh(small_gram(matrix)).flip(0)[:TOP_VALUES].clamp(min=0).sqrt().tolist()
+            figures |= {f"{kind}_sigma{place}/{name}": value for place, value in enumerate(values, start=1)}
+    return figures
+
+
+class Tracker:
+    def __init__(self, plan: Plan, run_id: str, world_size: int) -> None:
+        self.plan, self.run = plan, None
+        entries = list_entries(plan.recipe)
+        scheduled = [entry for entry in entries if entry.name == "lr" or isinstance(entry.value, Schedule)]
+        outermost = (one for one in scheduled if not any(one.key.startswith(f"{other.key}.") for other in scheduled))
+        self.schedules = {f"{'lr' if one.name == 'lr' else 'schedule'}/{one.key}": one.value for one in outermost}
+        given = {"id": run_id, "resume": "allow", "config": settings_of(plan) | {"world_size": world_size}}
+        given |= {"project": os.getenv("WANDB_PROJECT", "optimizer-speedrun")}
+        for way_out, mode in (("it is kept offline, for `wandb sync`", {}), ("it is off", {"mode": "offline"})):
+            with self.guarded(way_out), patch.object(sys, "stdin", io.StringIO()):  # so that it never asks for a key
+                import wandb
+
+                patience: dict[str, Any] = {"init_timeout": PATIENCE_S, "finish_timeout": PATIENCE_S, "console": "off"}
+                self.run = wandb.init(**given, **mode, settings=wandb.Settings(**patience))  # type: ignore[arg-type]
+                return
+
+    @contextmanager
+    def guarded(self, way_out: str = "it is off from now on") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.run = None
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            print(f"warning: wandb failed ({cause}), so {way_out}. The run goes on.", file=sys.stderr, flush=True)
+
+    def log(self, step: int, figures: Mapping[str, float]) -> None:
+        if self.run is not None:
+            with self.guarded():
+                self.run.log(dict(figures), step=step)
+
+    def log_step(self, step: int, loss: float) -> None:
+        clock = Clock(step - 1, self.plan.steps, self.plan.recipe.steps)
+        scheduled = {key: value_at(setting, clock) for key, setting in self.schedules.items()}
+        self.log(step, {"train_loss": loss, **scheduled})
+
+    def log_matrices(self, step: int, before: Mapping[str, Tensor], model: nn.Module) -> None:
+        with self.guarded():
+            self.log(step, matrix_figures(before, model))
+
+    def finish(self, status: int) -> None:
+        if self.run is not None:
+            with self.guarded("some figures may be missing there"):
+                self.run.finish(exit_code=status)
