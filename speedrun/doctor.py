@@ -71,7 +71,8 @@ class Checkup:
         if folder is None:
             return f"{free / 1e9:.0f} GB free; no --checkpoint-dir, so an interrupted run would start again"
         needed = 3 * checkpoint_bytes(self.plan)  # two are kept while a third is written
-        return f"{check_room(folder, needed, 'the checkpoints') / 1e9:.0f} GB free; checkpoints take up to {needed / 1e9:.2f}"
+        free = check_room(folder, needed, "the checkpoints")
+        return f"{free / 1e9:.0f} GB free; checkpoints take up to {needed / 1e9:.2f} GB"
 
 
 def passes(what: str, check: Callable[[], str]) -> bool:

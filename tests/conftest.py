@@ -1,11 +1,15 @@
 import hashlib
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# The server that forks the ranks of `helpers.Started` finds its modules by this alone.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 
 
 @pytest.fixture

@@ -1,8 +1,12 @@
 import io
+import multiprocessing
 import os
 import re
+import socket
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -11,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from benchmarks.plain import PUBLISHED_STEPS
 from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
@@ -91,10 +96,60 @@ def torchrun(ranks, *command, **options):
     return run(*launcher, *command, **options)
 
 
+class Started:
+    """Real processes with torchrun's variables, forked from one that has imported torch: that saves seconds."""
+
+    def __init__(self, ranks, target, folder, *arguments, **env):
+        multiprocessing.set_forkserver_preload(["helpers", "torch._dynamo", "speedrun.supervising"])
+        with socket.socket() as spare:
+            spare.bind(("127.0.0.1", 0))
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(spare.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        self.outputs = Path(tempfile.mkdtemp(dir=folder, prefix=".output"))
+        self.processes = [
+            multiprocessing.get_context("forkserver").Process(
+                target=be_rank, args=(rank, target, folder, arguments, self.outputs, os.environ | env)
+            )
+            for rank in range(ranks)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def said(self, rank=0):
+        return path.read_text() if (path := self.outputs / str(rank)).exists() else ""
+
+    def wait(self, seconds=300):
+        """Each rank's status. As under torchrun, one that fails ends the others, here after two seconds."""
+        deadline = time.monotonic() + seconds
+        while any(process.is_alive() for process in self.processes) and time.monotonic() < deadline:
+            if any(process.exitcode for process in self.processes):
+                deadline = min(deadline, time.monotonic() + 2)
+            time.sleep(0.02)
+        for process in self.processes:
+            process.kill()
+            process.join()
+        return [process.exitcode for process in self.processes]
+
+
+def be_rank(rank, target, folder, arguments, outputs, env):
+    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    with (outputs / str(rank)).open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    target(*arguments)
+
+
+def save_result(function, folder):
+    dist.init_process_group("gloo")
+    torch.save(function(folder), folder / f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()
+
+
 def on_ranks(ranks, function, folder):
     """Call a module's `function(folder)` in real processes over gloo, and return each rank's result."""
-    done = torchrun(ranks, ROOT / "tests/rank_main.py", function.__module__, function.__name__, folder)
-    assert done.returncode == 0, done.stderr
+    started = Started(ranks, save_result, folder, function, folder)
+    assert started.wait() == [0] * ranks, "\n".join(map(started.said, range(ranks)))
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
 
 

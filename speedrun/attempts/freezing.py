@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from speedrun.attempts.folder import MANIFEST, SCRIPT, Attempt, write_whole
+from speedrun.attempts.folder import MANIFEST, SCRIPT, Attempt
 from speedrun.bundling.script import portable, write_script
 from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.disk import write_whole
 from speedrun.logs.format import fingerprint, with_seed
 from speedrun.plan import Plan
 from speedrun.refusal import Refusal

@@ -1,0 +1,293 @@
+"""Runs that are stopped, killed, resumed and watched: real processes and real signals, at a toy size."""
+
+import json
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import Started, logged_losses, speedrun, write_shard
+
+import sample_gpt
+import train_gpt
+from speedrun import presets
+from speedrun.logs.reading import read_runs
+from speedrun.memory import fitted_to_gpus
+from speedrun.options import trainer_parser
+from speedrun.planning import plan_elsewhere
+
+SAVING = ["--checkpoint-dir=saved", "--checkpoint-every=5"]
+NEWTON = ["--recipe=newton", "--set=period=4", "--steps=40"]
+SMALLER = {"num_layers": 1, "model_dim": 16, "head_dim": 8, "seq_len": 16, "batch_sequences": 6, "val_tokens": 384}
+
+
+def toy_trainer(arguments, prepare=None):
+    presets.PRESETS["tiny"] = replace(presets.PRESETS["tiny"], **SMALLER, val_every=8)
+    sys.argv = ["train_gpt.py", "--device=cpu", "--data=shards", *arguments]
+    if prepare:
+        prepare()
+    train_gpt.main()
+
+
+def make_home(folder):
+    """Two training shards, so that a resumed run has to find its place in the second."""
+    text = np.frombuffer((train_gpt.__doc__ * 30).encode(), dtype=np.uint8)
+    names = {"t_val_0.bin": text[:400], "t_train_1.bin": text[:1500], "t_train_2.bin": text[7:]}
+    for name, tokens in names.items():
+        write_shard(folder / "shards" / name, tokens)
+    (folder / "shards/manifest.json").write_text(json.dumps({"format": 1, "tokenizer": "bytes", "shards": [*names]}))
+    return folder
+
+
+@pytest.fixture
+def home(tmp_path):
+    return make_home(tmp_path)
+
+
+def start(home, *arguments, ranks=2, prepare=None, **env):
+    return Started(ranks, toy_trainer, home, arguments, prepare, **env)
+
+
+def finish(home, *arguments, status=0, **options):
+    started = start(home, *arguments, **options)
+    assert started.wait()[0] == status, started.said()
+    assert "Traceback" not in started.said()
+    return started.said()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def steps_saved(home):
+    return sorted(int(path.stem[5:]) for path in home.glob("saved/step-*.pt"))
+
+
+def outcome(home):
+    [log] = home.glob("logs/*.txt")
+    return logged_losses(log), sample_gpt.load_model(home / "saved")[0].state_dict()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Its folder, and its losses and final weights."""
+    finish(home := make_home(tmp_path_factory.mktemp("unbroken")), *NEWTON, "--seed=1", "--checkpoint-dir=saved")
+    return home, outcome(home)
+
+
+def kill_in_a_save():
+    def save_half(content, file):
+        file.write(b"PK half")
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = save_half
+
+
+@pytest.mark.parametrize("recipe", [NEWTON, ["--recipe=soap-muon", "--steps=40"]], ids=["newton", "soap-muon"])
+def test_killed_and_resumed_runs_end_as_an_unbroken_one(recipe, home, tmp_path_factory):
+    chance, arguments = random.Random(0), [*recipe, *SAVING, "--resume"]
+    finish(home, *arguments, status=-signal.SIGKILL, prepare=kill_in_a_save)  # before any checkpoint, with no seed
+    for after in (5, 20):
+        started = start(home, *arguments)
+        wait_for(lambda after=after: steps_saved(home)[-1:] >= [after])
+        time.sleep(chance.uniform(0, 0.05))
+        chance.choice(started.processes).kill()
+        assert all(started.wait())
+        if after == 5:
+            finish(home, *arguments, status=-signal.SIGKILL, prepare=kill_in_a_save)
+    finish(home, *arguments)
+    [log] = home.glob("logs/*.txt")
+    [run] = read_runs(log)
+    finish(
+        other := make_home(tmp_path_factory.mktemp("other")), *recipe, f"--seed={run.seed}", "--checkpoint-dir=saved"
+    )
+    torch.testing.assert_close(outcome(home), outcome(other), rtol=0, atol=0)
+    times = [validation.seconds for validation in run.validations.values()]
+    assert times == sorted(times) and not run.revalidated and "Resumed after step" in log.read_text()
+    assert {path.name for path in home.glob("saved/*")} == {
+        "run.json",
+        "step-000035.pt",
+        "step-000040.pt",
+        "weights.pt",
+    }
+    text = log.read_text()
+    assert "Final validation loss" in finish(home, *arguments) and log.read_text() == text
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 3)])
+def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_any_ranks_go_on_from(number, ranks, home, unbroken):
+    arguments = [*NEWTON, "--seed=1", "--checkpoint-dir=saved", "--checkpoint-every=99"]
+    started = start(home, *arguments)
+    wait_for(lambda: "step:8/40" in started.said())
+    os.kill(started.processes[1].pid, number)
+    assert started.wait()[1] == 128 + number
+    [step], [log] = steps_saved(home), home.glob("logs/*.txt")
+    assert 8 <= step < 40 and log.read_text().endswith(f"Stopped after step {step}\n") and "--resume" in started.said()
+    finish(home, *arguments, "--resume", ranks=ranks)
+    if ranks == 2:
+        torch.testing.assert_close(outcome(home), unbroken[1], rtol=0, atol=0)
+    assert outcome(home)[0] == pytest.approx(unbroken[1][0], abs=5e-3)
+
+
+def hang_rank_1():
+    backpropagate, calls = train_gpt.backpropagate, []
+
+    def hanging(*arguments):
+        calls.append(None)
+        time.sleep(99 * (len(calls) > 9 and os.environ["RANK"] == "1"))
+        return backpropagate(*arguments)
+
+    train_gpt.backpropagate, sys.modules["speedrun.stopping"].LEAST_PATIENCE_S = hanging, 1
+
+
+def test_a_rank_that_is_stuck_in_a_collective_leaves_soon_after_sigterm(home):
+    started = start(home, *NEWTON, prepare=hang_rank_1)
+    wait_for(lambda: "step:8/40" in started.said())
+    time.sleep(0.5)
+    started.processes[0].terminate()
+    assert started.wait(20)[0] == 143 and "do not answer" in started.said()
+
+
+def fill_the_disk():
+    """After the first checkpoint, the kernel refuses to let a file grow to the size of another."""
+    save = torch.save
+
+    def save_then_limit(*arguments):
+        save(*arguments)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
+
+    torch.save = save_then_limit
+
+
+def test_with_a_full_disk_the_run_goes_on_and_the_checkpoint_before_still_loads(home, unbroken):
+    assert "no checkpoint of step 10 could be written" in finish(
+        home, *NEWTON, *SAVING, "--seed=1", prepare=fill_the_disk
+    )
+    assert steps_saved(home) == [5] and not list(home.glob("saved/.*"))
+    finish(home, *NEWTON, *SAVING, "--resume")
+    torch.testing.assert_close(outcome(home), unbroken[1], rtol=0, atol=0)
+
+
+class Hostile:
+    def __reduce__(self):
+        return open, ("was-run", "w")
+
+
+def test_what_differs_or_is_damaged_is_refused_and_nothing_is_lost(home):
+    def refusal(*arguments):
+        return finish(home, *NEWTON, "--checkpoint-dir=saved", *arguments, status=2, ranks=1)
+
+    finish(home, *NEWTON, "--seed=1", "--checkpoint-dir=saved", ranks=1, HF_TOKEN="hf_a_secret")
+    files = {path: path.read_bytes() for path in (*home.glob("saved/*"), *home.glob("logs/*"))}
+    assert not any(b"hf_a_secret" in content for content in files.values())
+    assert "Add --resume" in refusal()
+    assert "seed was 1 and is 2; steps was 40 and is 30" in refusal("--resume", "--seed=2", "--steps=30")
+    assert "period was 4 and is 5" in refusal("--resume", "--set=period=5")
+    assert "recipe was newton and is gpt2-newton" in refusal("--resume", "--recipe=gpt2-newton")
+    shard = (path := home / "shards/t_train_2.bin").read_bytes()
+    path.write_bytes(shard[:-2] + b"\1\0")
+    assert "the data's checksum was" in refusal("--resume")
+    assert files == {path: path.read_bytes() for path in files}
+    last = home / "saved/step-000040.pt"
+    last.write_bytes(files[last][:150_000] + b"\xff\xff" + files[last][150_002:])
+    assert "step-000040.pt is damaged" in refusal("--resume")
+    torch.save({"format": 1, "kind": "checkpoint", "run": Hostile()}, last)
+    assert "more than tensors" in refusal("--resume") and not (home / "was-run").exists()
+
+
+def test_a_run_that_diverges_keeps_its_last_checkpoint(home):
+    arguments = ["--recipe=muon", "--steps=9", "--set=hidden.lr=1e39", "--checkpoint-dir=saved", "--checkpoint-every=1"]
+    assert "so the run has stopped" in finish(home, *arguments, status=1)
+    for path in home.glob("saved/step-*.pt"):
+        assert all(weight.isfinite().all() for weight in torch.load(path)["model"].values())
+
+
+def test_the_final_weights_have_the_logged_loss_and_give_text(unbroken, monkeypatch, capfd):
+    home, (losses, _) = unbroken
+    model, sizes = sample_gpt.load_model(home / "saved/weights.pt")
+    tokens = torch.tensor(list((train_gpt.__doc__ * 2).encode()[:385]))
+    assert model(tokens[:-1].view(-1, 16), tokens[1:].view(-1, 16)).item() / 384 == pytest.approx(losses[40], abs=1e-4)
+    monkeypatch.setattr(sys, "argv", ["", str(home / "saved"), "--prompt=The bé", "--tokens=40", "--seed=0"])
+    sample_gpt.main()
+    sample_gpt.main()
+    said = capfd.readouterr().out
+    assert (
+        said.startswith("The bé") and said[: len(said) // 2] * 2 == said and len(said) > 80 and sizes["seq_len"] == 16
+    )
+
+
+def wandb_history(folder):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    [path] = folder.glob("wandb/offline-run-*/*.wandb")
+    data, at, whole, rows = path.read_bytes(), 7, b"", {}
+    while at + 7 <= len(data):  # LevelDB's log: blocks of 32 KB, and fragments with a checksum, a length and a kind
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            record, whole = Record.FromString(whole), b""
+            row = {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+            rows |= {row["_step"]: row} if row else {}
+            rows |= {"config": {item.key for item in record.run.config.update}} if record.HasField("run") else {}
+    return rows
+
+
+def test_wandb_gets_the_figures_offline_even_when_logged_out(home):
+    private = {"HOME": str(home), "NETRC": str(home / "none"), "WANDB_ERROR_REPORTING": "false"}
+    said = finish(home, "--steps=16", "--wandb-matrices", **private, WANDB_BASE_URL="http://127.0.0.1:9")
+    rows, [log] = wandb_history(home), home.glob("logs/*.txt")
+    assert "kept offline" in said and {"seed", "world_size", "recipe/hidden.rest.lr.peak"} <= rows["config"]
+    assert {step: rows[step]["val_loss"] for step in (0, 8, 16)} == pytest.approx(logged_losses(log), abs=1e-5)
+    assert rows[1]["lr/hidden.rest.lr"] == 0.0375 and rows[1]["train_loss"] > rows[16]["train_loss"]
+    assert rows[1]["schedule/hidden.rest.ContraToSoft.contra"] == 0.2 and rows[8]["tokens_per_second"] > 0
+    name = "blocks.0.mlp.fc.weight"
+    assert [step for step in range(17) if f"update_to_weight/{name}" in rows[step]] == [8, 16]
+    assert rows[8][f"update_to_weight/{name}"] == pytest.approx(0.3825 * rows[8]["lr/hidden.mlp.lr"], rel=0.3)
+    assert rows[8][f"weight_sigma1/{name}"] > rows[8][f"weight_sigma2/{name}"] > rows[8][f"update_sigma1/{name}"]
+
+
+def break_wandb():
+    import wandb
+
+    wandb.Run.log = lambda *_, **__: 1 / 0
+
+
+def test_wandb_cannot_end_a_run(home):
+    said = finish(home, "--steps=4", "--wandb", ranks=1, prepare=break_wandb, WANDB_MODE="offline", HOME=str(home))
+    assert said.count("wandb failed") == 1 and "Final validation loss" in said
+
+
+def test_the_trial_of_the_doctor_estimates_the_run_and_writes_nothing(home):
+    said = finish(home, "--trial=3", "--steps=30")
+    assert "gloo on 2 ranks" in said and "for 30 steps of contra-soft" in said and not (home / "logs").exists()
+
+
+def test_the_doctor_names_every_fault(home, monkeypatch):
+    monkeypatch.chdir(home)
+    (home / "file").touch()
+    status, said, _ = speedrun("doctor", "--device=cpu", "--data=shards", "--checkpoint-dir=file/saved")
+    assert status == 2 and [line.split()[1] for line in said.splitlines() if line.startswith("FAIL")] == [
+        "data",
+        "disk",
+    ]
+
+
+@pytest.mark.parametrize(("gigabytes", "wanted"), [(85, [64, 64]), (42, [64, 32]), (25, [16, 8]), (8, [1, 1])])
+def test_a_smaller_gpu_gets_a_smaller_micro_batch(gigabytes, wanted, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    sizes = [type("GPU", (), {"total_memory": size * 1e9}) for size in (85, gigabytes)]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", sizes.__getitem__)
+    plans = (plan_elsewhere(trainer_parser("").parse_args(["--recipe", name])) for name in ("muon", "soap-muon"))
+    assert [fitted_to_gpus(plan).micro_batch for plan in plans] == wanted
