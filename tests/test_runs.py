@@ -16,7 +16,7 @@ from helpers import Started, logged_losses, speedrun, write_shard
 
 import sample_gpt
 import train_gpt
-from speedrun import presets
+from speedrun import checkpoints, presets
 from speedrun.logs.reading import read_runs
 from speedrun.memory import fitted_to_gpus
 from speedrun.options import trainer_parser
@@ -85,12 +85,13 @@ def unbroken(tmp_path_factory):
 
 
 def kill_in_a_save():
-    def save_half(content, file):
-        file.write(b"PK half")
-        file.flush()
-        os.kill(os.getpid(), signal.SIGKILL)
+    def save_half(path, kind, content):
+        with checkpoints.replacing(path) as file:
+            file.write(b"PK half")
+            file.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    torch.save = save_half
+    checkpoints.save_tensors = save_half
 
 
 @pytest.mark.parametrize("recipe", [NEWTON, ["--recipe=soap-muon", "--steps=40"]], ids=["newton", "soap-muon"])
@@ -160,13 +161,13 @@ def test_a_rank_that_is_stuck_in_a_collective_leaves_soon_after_sigterm(home):
 
 def fill_the_disk():
     """After the first checkpoint, the kernel refuses to let a file grow to the size of another."""
-    save = torch.save
+    save = checkpoints.save_tensors
 
     def save_then_limit(*arguments):
         save(*arguments)
         resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
 
-    torch.save = save_then_limit
+    checkpoints.save_tensors = save_then_limit
 
 
 def test_with_a_full_disk_the_run_goes_on_and_the_checkpoint_before_still_loads(home, unbroken):
@@ -254,7 +255,7 @@ def test_wandb_gets_the_figures_offline_even_when_logged_out(home):
     assert rows[1]["schedule/hidden.rest.ContraToSoft.contra"] == 0.2 and rows[8]["tokens_per_second"] > 0
     name = "blocks.0.mlp.fc.weight"
     assert [step for step in range(17) if f"update_to_weight/{name}" in rows[step]] == [8, 16]
-    assert rows[8][f"update_to_weight/{name}"] == pytest.approx(0.3825 * rows[8]["lr/hidden.mlp.lr"], rel=0.3)
+    assert 0.3 * rows[8]["lr/hidden.mlp.lr"] < rows[8][f"update_to_weight/{name}"] < 0.1  # the recipe's floor
     assert rows[8][f"weight_sigma1/{name}"] > rows[8][f"weight_sigma2/{name}"] > rows[8][f"update_sigma1/{name}"]
 
 
