@@ -95,7 +95,7 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
 
     sweep = command("sweep", "commands.attempting.sweep", "rank variants of a recipe over shared seeds")
     add = sweep.add_argument
-    add("recipes", nargs="+", metavar="RECIPE", help="the first, unchanged, is the baseline")
+    add("recipes", nargs="+", metavar="RECIPE", help="or 'RECIPE KEY=VALUE …'; the first is the baseline")
     add("--grid", action="append", default=[], metavar="KEY=A,B,…", help="an axis of the grid; also KEY*=A,B,…")
     add("--ablate", nargs="*", metavar="STAGE", help="leave out each in turn; default: the hidden matrices' stages")
     add("--json", action="store_true")

@@ -24,6 +24,7 @@ from speedrun.options import trainer_parser
 from speedrun.plan import Plan
 from speedrun.planning import check_supervision, plan_run
 from speedrun.refusal import Refusal, brief_errors, stop
+from speedrun.restarts import fresh_meeting
 from speedrun.stopping import die_with_launcher
 from speedrun.supervisor import Supervisor
 from speedrun.trial import plan_trial, run_trial
@@ -97,7 +98,7 @@ def supervise(train: Trainer, trainer_file: Path) -> None:
         options = trainer_parser("train_gpt.py").parse_args()
         check_supervision(options)
         plan = plan_trial(options) if options.trial else plan_run(options)
-        with gpu_limits_explained(plan.device), process_group(plan.device) as device:
+        with gpu_limits_explained(plan.device), process_group(plan.device, **fresh_meeting()) as device:
             plan = agree(plan, options, device)
             if options.trial:
                 run_trial(train, plan, device, options.trial)

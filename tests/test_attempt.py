@@ -14,7 +14,7 @@ from sample_logs import verify
 
 from optimizers import load_recipe
 from speedrun.attempts import runner
-from speedrun.attempts.sweep import ablations, grid_points, variant_folder
+from speedrun.attempts.sweep import ablations, grid_points, read_variant, variant_folder
 
 TINY = ["--device=cpu", "--preset=tiny"]
 
@@ -121,13 +121,28 @@ def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     ]
     assert slow["difference"] == pytest.approx(sum(gaps) / 2)
     assert slow["interval"] == pytest.approx(12.7062 * abs(gaps[0] - gaps[1]) / 2, rel=1e-4)
+    assert (base["steps_to_reach"], base["steps_interval"], slow["seeds_reaching"]) == (2, 0, 0)
+    swapped = ["sweep", "muon head.lr=1e-6", "muon", *command[4:], "--json"]  # the same runs, with another baseline
+    fast, _ = json.loads(speedrun(*swapped)[1])
+    curves = [logged_losses(tmp_path / f"muon/seed-{seed}.txt") for seed in (0, 1)]
+    reached = [2 - 2 * gap / (curve[0] - curve[2]) for gap, curve in zip(gaps, curves, strict=True)]
+    assert fast["steps_to_reach"] == pytest.approx(sum(reached) / 2) and fast["seconds_to_reach"] > 0
     status, table, told = speedrun(*command)
+    assert "never" in table and "step 2.0 ± 0.0" in table
     assert (status, told) == (0, "") and f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
 
 
 def test_the_variants_of_a_sweep():
     grid = grid_points(["a=1, Ramp(0, 1, end=2)", "b*=3,4"])
     assert grid == [(a, b) for a in ("a=1", "a=Ramp(0, 1, end=2)") for b in ("b*=3", "b*=4")]
+    assert read_variant("my a=b/idea.py a*=2 b=Ramp(0, 1, end=2)") == (
+        "my a=b/idea.py",
+        ("a*=2", "b=Ramp(0, 1, end=2)"),
+    )
+    assert [read_variant(text) for text in ("my a=b/idea.py", "muon  a=1")] == [
+        ("my a=b/idea.py", ()),
+        ("muon", ("a=1",)),
+    ]
     stages = ["Nesterov", "Soap", "ContraToSoft", "Aspect", "NorMuon", "Floor"]
     assert ablations(load_recipe("contra-soft"), []) == [(f"hidden.{stage}=off",) for stage in stages]
     names = ["m a=1/2", "m a=1*2", "m a*=2", "m a=2", "../m $x"]

@@ -207,7 +207,7 @@ def test_what_differs_or_is_damaged_is_refused_and_nothing_is_lost(home):
 
 
 def test_a_run_that_diverges_keeps_its_last_checkpoint(home):
-    arguments = ["--recipe=muon", "--steps=9", "--set=hidden.lr=1e39", "--checkpoint-dir=saved", "--checkpoint-every=1"]
+    arguments = ["--recipe=muon", "--steps=9", "--set=hidden.lr=1e38", "--checkpoint-dir=saved", "--checkpoint-every=1"]
     assert "so the run has stopped" in finish(home, *arguments, status=1)
     for path in home.glob("saved/step-*.pt"):
         assert all(weight.isfinite().all() for weight in torch.load(path)["model"].values())

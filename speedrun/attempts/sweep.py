@@ -1,31 +1,34 @@
-"""The variants of a sweep, and their ranking over shared seeds."""
+"""The variants of a sweep."""
 
 import math
 import re
 import zlib
 from itertools import product
-from typing import Any
 
 from optimizers import Recipe, Stage
 from optimizers.keys import list_entries
-from speedrun.attempts.folder import Attempt, slug
-from speedrun.attempts.tries import scored_loss
-from speedrun.logs import rules
+from speedrun.attempts.folder import slug
 from speedrun.refusal import Refusal
 
 MOST_VARIANTS = 256
 
 
-def split_values(text: str) -> list[str]:
-    """At the commas that are outside brackets."""
+def split_values(text: str, separator: str = ",") -> list[str]:
+    """At the separators that are outside brackets."""
     values, depth = [""], 0
     for letter in text:
         depth += (letter in "([{") - (letter in ")]}")
-        if letter == "," and not depth:
+        if letter == separator and not depth:
             values.append("")
         else:
             values[-1] += letter
     return [value.strip() for value in values if value.strip()]
+
+
+def read_variant(text: str) -> tuple[str, tuple[str, ...]]:
+    """A recipe with changes of its own after it, as the ranking names a variant. A file's path may hold spaces."""
+    found = re.fullmatch(r"(.*\.py|\S+)\s+(\S.*=.*)", text.strip()) if not text.endswith(".py") else None
+    return (found[1], tuple(split_values(found[2], " "))) if found else (text.strip(), ())
 
 
 def grid_points(axes: list[str]) -> list[tuple[str, ...]]:
@@ -50,39 +53,3 @@ def ablations(recipe: Recipe, named: list[str]) -> list[tuple[str, ...]]:
 def variant_folder(name: str) -> str:
     readable = slug(name.replace("*=", "=x"))
     return readable if re.fullmatch(r"[\w.= -]{1,60}", name) else f"{readable}-{zlib.crc32(name.encode()):08x}"
-
-
-def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
-    """Best first. The first attempt is the baseline; a variant with a run that failed comes last."""
-    losses = {
-        attempt: [math.inf if (loss := scored_loss(attempt, seed)) is None else loss for seed in attempt.seeds]
-        for attempt in attempts
-    }
-    rows = []
-    for attempt in attempts:
-        difference, interval = rules.paired_difference(losses[attempt], losses[attempts[0]])
-        rows.append({
-            "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": attempt is attempts[0],
-            "step": attempt.scored_step, "n": len(attempt.seeds), "mean": rules.mean(losses[attempt]),
-            "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses[attempt],
-            "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
-        })  # fmt: skip
-    return sorted(rows, key=lambda row: (len(row["failed"]), row["mean"]))
-
-
-def ranking_text(rows: list[dict[str, Any]]) -> str:
-    lines = [f"{'':>3} {'step':>5} {'mean loss':>9}  {'less the baseline':<30}  variant"]
-    for place, row in enumerate(rows, start=1):
-        difference, interval = row["difference"], row["interval"]
-        if row["failed"]:
-            against = f"{len(row['failed'])} of {row['n']} runs failed"
-        elif row["baseline"] or math.isnan(difference):
-            against = "baseline" if row["baseline"] else "the baseline failed"
-        elif interval is None:
-            against = f"{difference:+.5f} (one seed)"
-        else:
-            word = "unclear" if abs(difference) <= interval else "better" if difference < 0 else "worse"
-            against = f"{difference:+.5f} ± {interval:.5f} {word}"
-        lines.append(f"{place:>3} {row['step']:>5} {row['mean']:>9.5f}  {against:<30}  {row['variant']}")
-    note = f"± is a 95% t-interval, paired over {rows[0]['n']} seeds and not widened for the number of variants."
-    return "\n".join([*lines, note] if rows[0]["n"] > 1 else lines)

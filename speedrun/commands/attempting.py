@@ -11,8 +11,9 @@ from optimizers.changes import apply_changes
 from optimizers.keys import list_entries
 from speedrun.attempts.folder import MANIFEST, Attempt
 from speedrun.attempts.freezing import describe, freeze, plan_seeds
+from speedrun.attempts.ranking import rank_variants, ranking_text
 from speedrun.attempts.runner import ranks_of_a_run, run_attempts, standing
-from speedrun.attempts.sweep import ablations, grid_points, rank_variants, ranking_text, variant_folder
+from speedrun.attempts.sweep import ablations, grid_points, read_variant, variant_folder
 from speedrun.attempts.tries import reopen_crashed
 from speedrun.disk import locked
 from speedrun.logs.reports import as_json
@@ -79,13 +80,13 @@ def attempt(options: Namespace) -> int:
 def sweep(options: Namespace) -> int:
     points = grid_points(options.grid)
     variants: dict[tuple[str, str], tuple[str, tuple[str, ...]]] = {}
-    for position, recipe in enumerate(options.recipes):
-        base = apply_changes(load_recipe(recipe), options.set)
+    for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
+        base = apply_changes(load_recipe(recipe), [*options.set, *own])
         left_out = [] if options.ablate is None else ablations(base, options.ablate)
         for changes in [()] * (position == 0 or not options.grid) + points + left_out:
             # A point of the grid that is the recipe itself needs no runs of its own.
             settings = repr([(entry.key, entry.value) for entry in list_entries(apply_changes(base, changes))])
-            variants.setdefault((recipe, settings), (recipe, changes))
+            variants.setdefault((recipe, settings), (recipe, (*own, *changes)))
     if len(variants) < 2:
         raise Refusal("there is nothing to compare. Give --grid, --ablate or a second recipe.")
     described = []

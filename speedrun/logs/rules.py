@@ -76,10 +76,13 @@ def lead(new: Sequence[float], new_step: int, old: Sequence[float], old_step: in
     return round(gain / math.sqrt(1 / len(new) + 1 / len(old)), 12)
 
 
+def mean_and_interval(values: Sequence[float]) -> tuple[float, float | None]:
+    """With half the width of the mean's 95% interval."""
+    deviation, count = spread(values), len(values)
+    return mean(values), None if deviation is None else t_quantile(0.025, count - 1) * deviation / math.sqrt(count)
+
+
 def paired_difference(new: Sequence[float], old: Sequence[float]) -> tuple[float, float | None]:
-    """The mean of new − old over shared seeds, and half the width of its 95% interval."""
+    """Of new − old over shared seeds."""
     differences = [one - other for one, other in zip(new, old, strict=True)]
-    if not all(map(math.isfinite, differences)):
-        return math.nan, None
-    deviation, count = spread(differences), len(differences)
-    return mean(differences), None if deviation is None else t_quantile(0.025, count - 1) * deviation / math.sqrt(count)
+    return mean_and_interval(differences) if all(map(math.isfinite, differences)) else (math.nan, None)
