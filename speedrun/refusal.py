@@ -43,6 +43,9 @@ def brief_errors(*expected: type[Exception]) -> Iterator[None]:
         if os.environ.get("RANK", "0") == "0":
             print(f"The run has {stopped}", file=sys.stderr, flush=True)
         sys.exit(stopped.status)
+    except BrokenPipeError:  # as after `| head`; the flush at exit must not complain of it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except brief as error:
         stop(error, 1 if isinstance(error, Diverged) else 2)
     except KeyboardInterrupt:

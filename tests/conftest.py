@@ -43,13 +43,19 @@ def hub(tmp_path):
         def do_GET(self):
             if "/resolve/" in self.path:
                 server.downloads.append(self.path.rpartition("/")[2])
-            self.wfile.write(self.do_HEAD())
+            body = self.do_HEAD()
+            if self.path.rpartition("/")[2] == server.stalls_in:
+                self.wfile.write(body[: len(body) // 2])
+                server.stalled.set()
+                self.rfile.read()  # until the client is gone
+            else:
+                self.wfile.write(body)
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.downloads = {}, []
+        server.files, server.downloads, server.stalls_in, server.stalled = {}, [], None, threading.Event()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hub"),

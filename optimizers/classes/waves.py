@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 
 from torch import Tensor
 
@@ -28,16 +29,33 @@ def cut(kind: Kind, members: list[Member]) -> Iterator[list[Member]]:
     return (members[part::parts] for part in range(parts))
 
 
+def choose_owners(costs: list[int], ranks: int) -> list[int]:
+    """Each in turn to the rank with the least to do; then swaps, for as long as one relieves the busiest."""
+    loads, owners = [0] * ranks, []
+    for each in costs:
+        owners.append(loads.index(min(loads)))
+        loads[owners[-1]] += each
+    while True:
+        busiest = loads.index(max(loads))
+        pairs = product((at for at, owner in enumerate(owners) if owner == busiest), range(len(costs)))
+        useful = ((a, b) for a, b in pairs if 0 < costs[a] - costs[b] < loads[busiest] - loads[owners[b]])
+        if (swap := next(useful, None)) is None:
+            return owners
+        given, taken = swap
+        loads[busiest] -= costs[given] - costs[taken]
+        loads[owners[taken]] += costs[given] - costs[taken]
+        owners[given], owners[taken] = owners[taken], busiest
+
+
 def deal(batches: list[Batch], sharing: Sharing) -> Iterator[list[Batch]]:
-    """Waves of batches that are worked on at once. The costliest go first, each to the rank with the least to do."""
+    """Waves of batches that are worked on at once, the costliest first."""
     batches = sorted(batches, key=cost, reverse=True)
     size = sharing.count * (CPU_WAVE_STACKS if batches[0].kind.device.type == "cpu" else 2)
     for start in range(0, len(batches), size):
-        loads = [0] * sharing.count
-        for batch in batches[start : start + size]:
-            batch.owner = loads.index(min(loads))
-            loads[batch.owner] += cost(batch)
-        yield batches[start : start + size]
+        wave = batches[start : start + size]
+        for batch, owner in zip(wave, choose_owners([*map(cost, wave)], sharing.count), strict=True):
+            batch.owner = owner
+        yield wave
 
 
 class Waves:
