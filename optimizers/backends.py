@@ -23,6 +23,7 @@ from optimizers.matrices import (
     identities,
     inner,
     is_tall,
+    off_zero,
     pays_to_band,
     row_norms,
     schatten4,
@@ -123,8 +124,8 @@ class Space:
         """X₀ … Xₙ, from X₀, in runs that stay on the small side: Z = aI + bA + cA²;  F ← ZF;  A ← ZAZ;  Xₖ = FX."""
         iterates, x = Iterates(first), first.to(self.dtype)
         length, shift = run_length(iteration, x), iteration.a * identities(x, size=min(x.shape[-2:]))
-        if x.is_cpu and length > 1:  # as A nears I, its other entries would turn denormal, which is 20 times slower
-            shift += torch.finfo(x.dtype).tiny ** 0.25
+        if length > 1:
+            shift = off_zero(shift)
         for start in range(0, iteration.count, length):
             square = small_gram(x)
             factor = z = quadratic(square, iteration).add_(shift)

@@ -1,6 +1,5 @@
 """Change a recipe's settings by their keys: `KEY=VALUE`, `KEY*=FACTOR`, or `STAGE=off`."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ OFF = "off"
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3e38  # in float32
 
 
 def kind_of(value: object) -> str:

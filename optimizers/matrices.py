@@ -95,3 +95,8 @@ def ratio(wanted: Tensor, norm: Tensor) -> Tensor:
 
 def identities(like: Tensor, *stack: int, size: int) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device).repeat(*stack, 1, 1)
+
+
+def off_zero(x: Tensor) -> Tensor:
+    """X and a speck, far below its rounding. As a product nears I it would turn denormal, which is slow on a CPU."""
+    return x + torch.finfo(x.dtype).tiny ** 0.25 if x.is_cpu else x

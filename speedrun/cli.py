@@ -1,5 +1,6 @@
 """The `speedrun` command line. Only the commands that need torch load it."""
 
+import gc
 import importlib
 import math
 import sys
@@ -187,6 +188,17 @@ def speedrun_parser() -> Parser:
     return parser
 
 
+def load_command(path: str) -> Callable[..., int | None]:
+    """A quarter of the time that importing torch takes would go to collecting garbage that it does not make."""
+    module, _, name = f"speedrun.{path}".rpartition(".")
+    if module not in sys.modules:
+        gc.disable()
+        importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
+    return getattr(sys.modules[module], name)
+
+
 def run_speedrun(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, TextIOWrapper):
@@ -194,8 +206,7 @@ def run_speedrun(arguments: list[str] | None = None) -> None:
     with brief_errors():
         options = speedrun_parser().parse_args(arguments)
         options.arguments = arguments[1:]
-        module, _, name = options.function.rpartition(".")
-        function = getattr(importlib.import_module(f"speedrun.{module}"), name)
+        function = load_command(options.function)
         # Only the commands that have loaded the optimizers can meet a bad recipe.
         with brief_errors(*[sys.modules["optimizers"].RecipeError] if "optimizers" in sys.modules else []):
             sys.exit(function(options) or 0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optimizers.checks import check_counts, check_decay_rates
-from optimizers.matrices import frobenius, identities, lerp_to_gram_
+from optimizers.matrices import frobenius, identities, lerp_to_gram_, off_zero
 from optimizers.schedules import Schedule, Setting
 from optimizers.stage import Backend, Stage, State, Step
 
@@ -65,7 +65,7 @@ def inverse_fourth_root(square: Tensor, x: Tensor, rounds: int, damping: Setting
         vectors = vectors.to(x.dtype)
         return vectors @ (vectors.mT @ x * gains[..., None].to(x.dtype)) * size**-0.25
     times = tf32_product if p.size(-1) > TF32_ABOVE else torch.matmul
-    return iterate_root(p / size, x, rounds, times, identity) * size**-0.25
+    return iterate_root(p / size, x, rounds, times, off_zero(identity)) * size**-0.25
 
 
 @dataclass(frozen=True)
