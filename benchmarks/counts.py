@@ -47,6 +47,8 @@ class Meter(TorchDispatchMode):
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]
             laps = 2 if "allreduce" in operation.__name__ else 1
             self.collectives.append((operation.__name__, laps * max(sizes) * (self.ranks - 1) / self.ranks))
+        elif operation.namespace.startswith("tf32"):  # Shampoo's own operator
+            self.flops += 2 * result.numel() * args[0].size(-1)
         elif operation.overloadpacket in flop_registry:
             self.flops += flop_registry[operation.overloadpacket](*args, **kwargs, out_val=result)
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):

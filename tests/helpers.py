@@ -1,3 +1,4 @@
+import gc
 import io
 import multiprocessing
 import os
@@ -24,6 +25,8 @@ from speedrun.options import trainer_parser
 from speedrun.planning import plan_run
 from speedrun.sources import PythonText
 from train_gpt import build_model
+
+gc.set_threshold(100_000)  # each full collection walks all of torch
 
 ROOT = Path(__file__).parent.parent
 # Those that the plain optimizer holds; the best two have their own, and the rest are made of the same stages.
