@@ -49,7 +49,7 @@ def check_collectives(device: torch.device) -> None:
         raise Refusal(f"the collectives give wrong sums on rank {ranks.rank}. Do not train on this machine.")
     speed = 2 * buffer.nbytes * (ranks.count - 1) / ranks.count / seconds / 1e9
     say(
-        "collectives", f"{dist.get_backend()} on {ranks.count} ranks" + f", {speed:.1f} GB/s a rank" * (ranks.count > 1)
+        "collectives", f"{dist.get_backend()} on {ranks.count} ranks" + f", {speed:.3g} GB/s a rank" * (ranks.count > 1)
     )
 
 
