@@ -247,7 +247,8 @@ def wandb_history(folder):
 
 def test_wandb_gets_the_figures_offline_even_when_logged_out(home):
     private = {"HOME": str(home), "NETRC": str(home / "none"), "WANDB_ERROR_REPORTING": "false"}
-    said = finish(home, "--steps=16", "--wandb-matrices", **private, WANDB_BASE_URL="http://127.0.0.1:9")
+    saving = ["--checkpoint-dir=saved", "--checkpoint-every=15"]
+    said = finish(home, "--steps=16", "--wandb-matrices", *saving, **private, WANDB_BASE_URL="http://127.0.0.1:9")
     rows, [log] = wandb_history(home), home.glob("logs/*.txt")
     assert "kept offline" in said and {"seed", "world_size", "recipe/hidden.rest.lr.peak"} <= rows["config"]
     assert {step: rows[step]["val_loss"] for step in (0, 8, 16)} == pytest.approx(logged_losses(log), abs=1e-5)
@@ -256,6 +257,8 @@ def test_wandb_gets_the_figures_offline_even_when_logged_out(home):
     name = "blocks.0.mlp.fc.weight"
     assert [step for step in range(17) if f"update_to_weight/{name}" in rows[step]] == [8, 16]
     assert 0.3 * rows[8]["lr/hidden.mlp.lr"] < rows[8][f"update_to_weight/{name}"] < 0.1  # the recipe's floor
+    before, after = (torch.load(home / f"saved/step-{step:06d}.pt")["model"][name] for step in (15, 16))
+    assert rows[16][f"update_to_weight/{name}"] == pytest.approx(float((after - before).norm() / after.norm()))
     assert rows[8][f"weight_sigma1/{name}"] > rows[8][f"weight_sigma2/{name}"] > rows[8][f"update_sigma1/{name}"]
 
 
