@@ -2,17 +2,21 @@
 
 import math
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from speedrun.catalogue import VOCABULARIES
 from speedrun.checkpoints import WEIGHTS_FILE, load_tensors
 from speedrun.options import Parser, add_sample_options
 from speedrun.refusal import Refusal, brief_errors
 from speedrun.tokenizing import load_gpt2_encoding
-from train_gpt import GPT, OlderGPT
+from train_gpt import GPT, Attention, OlderGPT
 
 
 def load_model(path: str | Path) -> tuple[nn.Module, dict[str, int]]:
@@ -32,14 +36,48 @@ def load_model(path: str | Path) -> tuple[nn.Module, dict[str, int]]:
     return model, sizes
 
 
+class Recall:
+    """A layer's `attend` for a text that comes a token at a time, after a first pass of any length."""
+
+    def __init__(self, layer: Attention) -> None:
+        self.layer, self.past = layer, list[Tensor]()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if not self.past:
+            self.past = [k, v]
+            return Attention.attend(self.layer, q, k, v, scale)
+        k, v = self.past = [torch.cat(pair, dim=1) for pair in zip(self.past, (k, v), strict=True)]
+        q, k = self.layer.rotary(q.expand_as(k))[:, -1:], self.layer.rotary(k)  # so q is turned as the last position
+        heads = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), scale=scale)
+        return self.layer.proj(heads.transpose(1, 2).flatten(-2))
+
+
+def next_logits(model: nn.Module, tokens: list[int], window: int) -> Iterator[Tensor]:
+    """Of the token after `tokens`, which the caller lengthens by one each time. A full window keeps its later half."""
+    device, start = next(model.parameters()).device, max(0, len(tokens) - window)
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, Attention)]
+    try:
+        while True:
+            for layer in layers:
+                layer.attend = Recall(layer)
+            unseen = tokens[start:]
+            while len(tokens) - start <= window:
+                yield model(torch.tensor([unseen], device=device))[0, -1]
+                unseen = tokens[-1:]
+            start = len(tokens) - (window + 1) // 2
+    finally:
+        for layer in layers:
+            del layer.attend
+
+
 @torch.no_grad()
 def continue_tokens(
     model: nn.Module, tokens: list[int], count: int, window: int, end: int, temperature: float
 ) -> list[int]:
     """`end` is the last real token; the vocabulary is padded beyond it."""
-    device, tokens = next(model.parameters()).device, list(tokens)
-    for _ in range(count):
-        logits = model(torch.tensor([tokens[-window:]], device=device))[0, -1, : end + 1].double()
+    tokens = list(tokens)
+    for padded in islice(next_logits(model, tokens, window), count):
+        logits = padded[: end + 1].double()
         odds = ((logits - logits.max()) / max(temperature, 1e-9)).exp()
         tokens.append(int(torch.multinomial(odds, 1)))
     return tokens

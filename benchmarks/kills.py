@@ -19,6 +19,10 @@ from speedrun.refusal import Refusal, brief_errors
 STEPS_A_KILL, SAVE_EVERY = 5, 3
 
 
+def children(pid: int) -> list[int]:
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 class Victim:
     """One start of the trainer, with its logs and checkpoints in `home`."""
 
@@ -42,7 +46,7 @@ class Victim:
         self.wait_for(lambda: self.folder.checkpoints()[-1:] != before)
         if self.process.poll() is not None:
             raise Refusal(f"the run ended before it was killed:\n{(self.home / 'console.out').read_text()}")
-        ranks = [int(pid) for pid in Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()]
+        ranks = children(launcher)
         if in_a_save:
             self.wait_for(self.is_saving)
         else:

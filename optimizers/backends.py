@@ -23,6 +23,7 @@ from optimizers.matrices import (
     identities,
     inner,
     is_tall,
+    matmul,
     off_zero,
     pays_to_band,
     row_norms,
@@ -61,7 +62,7 @@ NS5 = Iteration(3.4445, -4.775, 2.0315, count=5)
 
 def act(factor: Tensor, x: Tensor) -> Tensor:
     """X, multiplied on its shorter side."""
-    return x @ factor.mT if is_tall(x) else factor @ x
+    return matmul(x, factor.mT) if is_tall(x) else matmul(factor, x)
 
 
 def quadratic(square: Tensor, iteration: Iteration) -> Tensor:

@@ -16,6 +16,11 @@ def pays_to_band(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling() and x.size(-2) > 2 * GRAM_BAND
 
 
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """XY, of two stacks or two matrices. `@` adds five views to the bmm, which cost more to compile than it does."""
+    return x.bmm(y) if x.ndim == 3 else x @ y
+
+
 def symmetric_blocks(x: Tensor, y: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """The rows, columns and values of blocks that tile a symmetric XYᵀ. Only the lower ones are multiplied."""
     for top in range(0, x.size(-2), GRAM_BAND):
@@ -35,7 +40,7 @@ def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
 
 def commuting_product(x: Tensor, y: Tensor) -> Tensor:
     """XY, where that is known to be symmetric, as for two functions of one symmetric matrix."""
-    return symmetric_product(x, y.mT) if pays_to_band(x) else x @ y
+    return symmetric_product(x, y.mT) if pays_to_band(x) else matmul(x, y)
 
 
 def gram(x: Tensor) -> Tensor:
@@ -49,7 +54,7 @@ def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> None:
         for rows, columns, block in symmetric_blocks(x, x):
             mean[..., rows, columns].lerp_(block, weight)
     else:
-        mean.lerp_(x @ x.mT, weight)
+        mean.lerp_(gram(x), weight)
 
 
 def is_tall(x: Tensor) -> bool:

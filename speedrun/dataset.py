@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,10 +55,15 @@ def validation_tokens(shard: Tokens, preset: Preset, name: object) -> int:
     return min(preset.val_tokens, (len(shard) - 1) // preset.batch_tokens * preset.batch_tokens)
 
 
-def check_tokens(path: Path, shard: Tokens, vocab_size: int) -> None:
+@cache  # or each variant of a sweep would read all the shards again
+def highest_token(path: Path, modified_ns: int) -> int:
+    return int(map_shard(path).max(initial=0))
+
+
+def check_tokens(path: Path, vocab_size: int) -> None:
     if os.getenv("LOCAL_RANK", "0") != "0":  # one rank of a node reads them, and its refusal ends the others
         return
-    if (highest := shard.max(initial=0)) >= vocab_size:
+    if (highest := highest_token(path.absolute(), path.stat().st_mtime_ns)) >= vocab_size:
         raise Refusal(f"{path} holds the token {highest}, beyond the vocabulary of {vocab_size}.")
 
 
@@ -79,7 +85,7 @@ def find_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     count = shards_needed(train, steps, preset, str(folder), way_out)
     used = [val_paths[0], *train_paths[:count]]
     for path in used:
-        check_tokens(path, shards[path], vocab_size)
+        check_tokens(path, vocab_size)
 
     is_fineweb = named_fineweb and all(len(shards[path]) == SHARD_TOKENS for path in used)
     for path, name in zip(used, fineweb_names(count), strict=True):
@@ -90,6 +96,7 @@ def find_shards(folder: Path, steps: int, preset: Preset) -> Dataset:
     return Dataset(data, vocab_size, val_tokens)
 
 
+@cache
 def find_python_text(steps: int, preset: Preset) -> Dataset:
     data = PythonText(preset.val_tokens)
     shards_needed(data.open_shards()[1:], steps, preset, str(data), "Give --data")

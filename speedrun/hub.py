@@ -47,7 +47,7 @@ def fetch_shard(name: str, folder: Path) -> None:
     """It gets its name only once it has been checked."""
     path = download(FINEWEB_REPOSITORY, name, "dataset", folder / STAGING)
     try:
-        check_tokens(path, map_shard(path), VOCABULARIES["gpt2"].padded_size)
+        check_tokens(path, VOCABULARIES["gpt2"].padded_size)
         path.replace(folder / name)
     finally:
         path.unlink(missing_ok=True)

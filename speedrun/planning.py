@@ -42,8 +42,8 @@ def older_sizes(preset: Preset, dataset: Dataset) -> dict[str, int]:
     gpt2, every = VOCABULARIES["gpt2"], min(preset.val_every, 100)
     vocab_size = gpt2.end_of_text + 1 if dataset.vocab_size == gpt2.padded_size else dataset.vocab_size
     if isinstance(dataset.data, ShardFiles):
-        for name, shard in zip(dataset.data.tokens, dataset.data.open_shards(), strict=True):
-            check_tokens(dataset.data.folder / name, shard, vocab_size)
+        for name in dataset.data.tokens:
+            check_tokens(dataset.data.folder / name, vocab_size)
     return {"head_dim": min(preset.head_dim, 64), "vocab_size": vocab_size, "val_every": every, "val_every_late": every}
 
 

@@ -1,5 +1,6 @@
 import gc
 import io
+import json
 import multiprocessing
 import os
 import re
@@ -161,6 +162,20 @@ def write_shard(path, tokens, magic=20240520, version=1):
     header[:3] = magic, version, len(tokens)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(header.tobytes() + np.asarray(tokens, dtype="<u2").tobytes())
+
+
+def write_bytes_shards(folder, **texts):
+    for name, text in texts.items():
+        write_shard(folder / f"{name}.bin", np.frombuffer(text, dtype=np.uint8))
+    manifest = {"format": 1, "tokenizer": "bytes", "shards": [f"{name}.bin" for name in texts]}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def short_text(folder):
+    """The option for 14 steps of `tiny` and one batch to validate on. Python's own text has 16, which take seconds."""
+    text = (ROOT / "train_gpt.py").read_bytes() * 9
+    write_bytes_shards(folder / "short", t_val_0=text[:2049], t_train_1=text[: 14 * 2048 + 2])
+    return f"--data={folder / 'short'}"
 
 
 def read_shard(path):

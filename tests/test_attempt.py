@@ -9,12 +9,14 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, documented_recipe, logged_losses, run_alone, speedrun
-from sample_logs import verify
+from helpers import ROOT, documented_recipe, logged_losses, run_alone, short_text, speedrun
+from sample_logs import lines, log, verify, write_logs
 
 from optimizers import load_recipe
 from speedrun.attempts import runner
+from speedrun.attempts.ranking import crossing
 from speedrun.attempts.sweep import ablations, grid_points, read_variant, variant_folder
+from speedrun.logs.reading import read_runs
 
 TINY = ["--device=cpu", "--preset=tiny"]
 
@@ -73,9 +75,9 @@ def test_the_whole_way(tmp_path, monkeypatch):
     assert f"mean {report['mean']:.5f}" in said and losses[0] != losses[1]
 
     (home / "idea.py").write_text(documented_recipe())
-    log = out / "seed-1.txt"
-    assert speedrun("bundle", "idea.py", "--seed=1", "--set=hidden.lr=0.03", *options[:-1]) == speedrun("extract", log)
-    compared = json.loads(speedrun("compare", out, log, "--json")[1])
+    last = out / "seed-1.txt"
+    assert speedrun("bundle", "idea.py", "--seed=1", "--set=hidden.lr=0.03", *options[:-1]) == speedrun("extract", last)
+    compared = json.loads(speedrun("compare", out, last, "--json")[1])
     assert compared["statistic"] == pytest.approx((losses[1][8] - report["mean"]) / 1.5**0.5)
 
     assert "--not-benchmark" in speedrun("submit", out, "--name=idea")[2] and not (home / "records").exists()
@@ -90,7 +92,8 @@ def test_the_whole_way(tmp_path, monkeypatch):
 def test_runs_that_fail_stay_on_the_list(tmp_path, monkeypatch):
     (tmp_path / "idea.py").write_text(FICKLE_RECIPE)
     out = tmp_path / "a"
-    command = ["attempt", tmp_path / "idea.py", "--out", out, *TINY, "--steps=2", "--nproc-per-node=1"]
+    command = ["attempt", tmp_path / "idea.py", "--out", out, *TINY, short_text(tmp_path), "--steps=2"]
+    command += ["--nproc-per-node=1"]
     monkeypatch.setattr(runner, "count_processors", lambda _: 3)
     status, said, told = speedrun(*command, "--seeds=3")
     assert status == 1 and "3 at a time" in told and "Seed 1 diverged" in said and "Seed 2 crashed" in said
@@ -111,13 +114,20 @@ def test_runs_that_fail_stay_on_the_list(tmp_path, monkeypatch):
 def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "count_processors", lambda _: 2)
     command = ["sweep", "muon", "--grid", "head.lr=0.004,1e-6", "--seeds=2", "--out", tmp_path]
-    command += [*TINY, "--steps=2", "--nproc-per-node=1"]
+    command += [*TINY, short_text(tmp_path), "--steps=2", "--nproc-per-node=1"]
     base, slow = json.loads(speedrun(*command, "--json")[1])
     assert (base["variant"], slow["variant"]) == ("muon", "muon head.lr=1e-6")
     gaps = [
         logged_losses(tmp_path / f"muon_head.lr=1e-6/seed-{seed}.txt")[2]
         - logged_losses(tmp_path / f"muon/seed-{seed}.txt")[2]
         for seed in (0, 1)
+    ]
+    assert slow["mean_interval"] == pytest.approx(12.7062 * abs(slow["losses"][0] - slow["losses"][1]) / 2, rel=1e-4)
+    compared = json.loads(speedrun("compare", slow["folder"], base["folder"], "--json")[1])
+    assert [compared[key] for key in ("difference", "interval", "paired")] == [
+        slow["difference"],
+        slow["interval"],
+        True,
     ]
     assert slow["difference"] == pytest.approx(sum(gaps) / 2)
     assert slow["interval"] == pytest.approx(12.7062 * abs(gaps[0] - gaps[1]) / 2, rel=1e-4)
@@ -130,6 +140,12 @@ def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     status, table, told = speedrun(*command)
     assert "never" in table and "step 2.0 ± 0.0" in table
     assert (status, told) == (0, "") and f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
+
+
+def test_a_run_reaches_a_loss_between_two_validations_or_from_the_start(tmp_path):
+    [run] = read_runs(write_logs(tmp_path, log(lines(3.0, pace=2))) / "0.txt")
+    assert crossing(run, 3.02) == pytest.approx((300, 600))
+    assert (crossing(run, 11), crossing(run, 2.9)) == ((0, 0), None)
 
 
 def test_the_variants_of_a_sweep():

@@ -48,6 +48,15 @@ def test_singular_values_follow_the_formula(method, backend):
             assert torch.linalg.matrix_norm(found - left * wanted @ right.T, 2) < 0.01 * wanted.max()
 
 
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e9])
+@pytest.mark.parametrize("shape", [(40, 12), (12, 40)])
+def test_the_iterated_roots_are_the_same_on_eigenvalues_even_of_low_rank(shape, scale):
+    values = torch.cat([torch.logspace(0, -5, 10), torch.zeros(2)]).double()
+    matrix = with_spectrum(*shape, scale * values)[0].float()
+    wanted = update_of(HTMuon, matrix.double(), method="ns", backend="float32")
+    assert (update_of(HTMuon, matrix, method="ns", backend="eigen") - wanted).norm() <= 1e-3 * wanted.norm()
+
+
 @pytest.mark.parametrize("power", [0.001, 0.05, 0.1, 0.125, 0.25, 0.4, 0.5, 0.6, 0.75, 0.99])
 def test_fitted_weights_are_a_mean_within_a_thousandth_of_the_power(power):
     weights, values = power_weights(power), torch.logspace(0, -3, 20011, dtype=torch.float64)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, logged_losses, run, speedrun
+from helpers import ROOT, logged_losses, run, short_text, speedrun
 
 from speedrun import hub, launch, planning
 from speedrun.cli import run_speedrun
@@ -46,7 +46,8 @@ def test_from_text_to_a_log_in_another_directory(tmp_path):
 
 def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_step(tmp_path):
     (tmp_path / "idea.py").write_text(DIVERGING_RECIPE)
-    done = run(*SPEEDRUN, "train", "--nproc-per-node=2", "--device=cpu", "--recipe=idea.py", cwd=tmp_path)
+    options = ["--device=cpu", "--recipe=idea.py", "--steps=9", short_text(tmp_path)]
+    done = run(*SPEEDRUN, "train", "--nproc-per-node=2", *options, cwd=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.count("error: the training loss is nan at step 4") == 1
     log = next(tmp_path.glob("logs/*.txt")).read_text()

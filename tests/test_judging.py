@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import speedrun
 from sample_logs import RULE, SOURCE, lines, log, verify, write_logs
+from scipy import stats
 
 from speedrun.logs import rules
 
@@ -32,6 +33,15 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100():
         difference, interval = rules.paired_difference([loss + chance.gauss(0.1, 0.01) for loss in old], old)
         covered += abs(difference - 0.1) <= interval
     assert 930 <= covered <= 970
+
+
+def test_the_unpaired_interval_against_scipy():
+    chance = random.Random(0)
+    for _ in range(20):
+        new, old = ([chance.gauss(3, size) for _ in range(chance.randint(2, 9))] for size in (0.01, 0.03))
+        test, (difference, interval) = stats.ttest_ind(new, old, equal_var=False), rules.unpaired_difference(new, old)
+        assert interval == pytest.approx(stats.t.ppf(0.975, int(test.df)) * difference / test.statistic)
+    assert [rules.unpaired_difference(new, [3, 3])[1] for new in ([2], [2, 2], [2, math.inf])] == [None] * 3
 
 
 @pytest.mark.parametrize("track", [1, 3])
@@ -88,6 +98,28 @@ def test_compare(tmp_path):
     assert "new: val_ema_loss" in said and "old: val_loss" in said and "\nSIGNIFICANTLY BETTER" in said
     toy = write_logs(tmp_path / "toy", log(lines(2), header="NOT THE BENCHMARK: the preset is tiny.\n"))
     assert speedrun("compare", toy, old)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("finals", "verdict"),
+    [
+        (
+            {2: 2.191, 1: 2.090, 0: 1.989},
+            "BETTER: the new loss less the old is -0.01000 ± 0.00248 (95%, paired by seed)",
+        ),
+        ({0: 2.01, 1: 2.07, 2: 2.19}, "UNCLEAR: the new loss less the old is -0.01000 ± 0.04968 (95%, paired by seed)"),
+        ({3: 1.99, 4: 2.09, 5: 2.19}, "UNCLEAR: the new loss less the old is -0.01000 ± 0.22670 (95%, unpaired)"),
+        ({0: 1.5}, "UNCLEAR: an interval takes two finite runs on each side, with losses that differ"),
+    ],
+)
+def test_off_the_benchmark_compare_goes_by_the_runs_own_spread(tmp_path, finals, verdict):
+    def result(name, finals):
+        header = "Settings: seed={}\nNOT THE BENCHMARK: the preset is tiny.\n".format
+        return write_logs(tmp_path / name, *(log(lines(loss), header=header(seed)) for seed, loss in finals.items()))
+
+    new, old = result("new", finals), result("old", {0: 2.0, 1: 2.1, 2: 2.2})
+    assert speedrun("compare", new, old)[1].splitlines()[-1] == f"{verdict}."
+    assert json.loads(speedrun("compare", new, old, "--json")[1])["significant"]  # the benchmark's rule passes them all
 
 
 @pytest.mark.parametrize("x", ["steps", "time"])

@@ -5,10 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
-from helpers import logged_losses
+from helpers import logged_losses, short_text
 from test_runs import steps_saved, wait_for
+
+from benchmarks.kills import children
 
 TRAIN = [sys.executable, "-m", "speedrun", "train", "--device=cpu", "--recipe=muon", "--seed=0", "--nproc-per-node=2"]
 
@@ -16,10 +17,6 @@ TRAIN = [sys.executable, "-m", "speedrun", "train", "--device=cpu", "--recipe=mu
 def launch(folder, *arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([*TRAIN, *arguments], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes)
-
-
-def children(process):
-    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
 def test_two_nodes_of_two_ranks_are_restarted_after_a_rank_is_killed(tmp_path):
@@ -30,13 +27,14 @@ def test_two_nodes_of_two_ranks_are_restarted_after_a_rank_is_killed(tmp_path):
         "--local-addr=127.0.0.1",
         "--max-restarts=2",
         "--steps=12",
+        short_text(tmp_path),
         "--checkpoint-dir=saved",
         "--checkpoint-every=2",
     ]
     nodes = [launch(tmp_path, *meeting, *options) for _ in range(2)]
     try:
         wait_for(lambda: steps_saved(tmp_path))
-        os.kill(children(nodes[1])[-1], signal.SIGKILL)
+        os.kill(children(nodes[1].pid)[-1], signal.SIGKILL)
         said = [node.communicate(timeout=200)[0] for node in nodes]
     finally:
         for node in nodes:

@@ -1,6 +1,7 @@
 """Newton-Muon measures exactly the training tokens, also in a compiled model."""
 
 import gc
+import importlib
 
 import pytest
 import torch
@@ -55,6 +56,9 @@ def assert_direct(found, step=3):
 
 
 def measure_compiled(_):
+    importlib.import_module(
+        "torch._inductor.config"
+    ).cpp.vec_isa_ok = False  # the vector headers take a minute to compile
     model = toy_model(num_layers=1)
     optimizer = build_optimizer(MEASURING, model)
     return measure(torch.compile(model, fullgraph=True, dynamic=False), optimizer)

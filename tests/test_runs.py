@@ -8,11 +8,11 @@ import signal
 import sys
 import time
 from dataclasses import replace
+from itertools import islice
 
-import numpy as np
 import pytest
 import torch
-from helpers import Started, logged_losses, speedrun, write_shard
+from helpers import Started, logged_losses, speedrun, toy_batch, toy_model, write_bytes_shards
 
 import sample_gpt
 import train_gpt
@@ -37,11 +37,8 @@ def toy_trainer(arguments, prepare=None):
 
 def make_home(folder):
     """Two training shards, so that a resumed run has to find its place in the second."""
-    text = np.frombuffer((train_gpt.__doc__ * 30).encode(), dtype=np.uint8)
-    names = {"t_val_0.bin": text[:400], "t_train_1.bin": text[:1500], "t_train_2.bin": text[7:]}
-    for name, tokens in names.items():
-        write_shard(folder / "shards" / name, tokens)
-    (folder / "shards/manifest.json").write_text(json.dumps({"format": 1, "tokenizer": "bytes", "shards": [*names]}))
+    text = (train_gpt.__doc__ * 30).encode()
+    write_bytes_shards(folder / "shards", t_val_0=text[:400], t_train_1=text[:1500], t_train_2=text[7:])
     return folder
 
 
@@ -225,6 +222,18 @@ def test_the_final_weights_have_the_logged_loss_and_give_text(unbroken, monkeypa
     assert (
         said.startswith("The bé") and said[: len(said) // 2] * 2 == said and len(said) > 80 and sizes["seq_len"] == 16
     )
+
+
+@pytest.mark.parametrize("recipe", ["muon", "gpt2-muon"])
+@pytest.mark.parametrize(("prompt", "starts"), [(3, [0] * 4 + [4] * 4 + [8] * 4), (9, [3] + [7] * 4 + [11] * 4)])
+def test_sampling_recalls_what_a_whole_pass_would_compute(recipe, prompt, starts):
+    model, text, found = toy_model(recipe), toy_batch(0)[0].flatten().tolist(), []
+    tokens = text[:prompt]
+    for logits in islice(sample_gpt.next_logits(model, tokens, window=6), len(starts)):
+        found.append(logits)
+        tokens.append(text[len(tokens)])
+    wanted = [model(torch.tensor([text[start:end]]))[0, -1] for end, start in enumerate(starts, start=prompt)]
+    torch.testing.assert_close(found, wanted)
 
 
 def wandb_history(folder):

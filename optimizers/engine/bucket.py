@@ -48,8 +48,9 @@ class BoundGroup:
 
 
 def widened(tensor: Tensor, copy: bool = False) -> Tensor:
-    wide = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
-    return tensor.to(wide, copy=copy)
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        return tensor.float()
+    return tensor.clone() if copy else tensor
 
 
 def initial_state(stages: Sequence[Stage], weight: Tensor) -> State:

@@ -39,10 +39,10 @@ def square_root(square: Tensor, rounds: int) -> Tensor:
     inverse = identities(square, size=square.size(-1))
     root, three_halves = square + ROOT_RIDGE * inverse, 1.5 * inverse
     for index in range(rounds):
-        t = three_halves.sub(inverse @ root if index else root, alpha=0.5)
-        root = root @ t
+        t = three_halves.sub(inverse.bmm(root) if index else root, alpha=0.5)
+        root = root.bmm(t)
         if index < rounds - 1:
-            inverse = t @ inverse if index else t
+            inverse = t.bmm(inverse) if index else t
     return root
 
 
@@ -64,12 +64,21 @@ class IteratedPower(Stage):
             raise RecipeError(f"square roots give the powers 0.5, 0.25, 0.125 and so on, not {self.power}")
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
+        if step.backend == "eigen":  # the same iterations, on each σ as a matrix of one entry
+            spectrum = EigenSpace(update)
+            sigma = spectrum.values.sqrt().clamp(min=1e-30)
+            top = sigma.amax(-1, keepdim=True).clamp(min=1e-22)
+            mapped = self.map_unit((sigma / top).view(-1, 1, 1)).view_as(sigma)
+            return spectrum.to_matrix(mapped * top**self.power / sigma)
         matrix = update if update.is_cpu else update.double()
-        space, size = Space(matrix, matrix.dtype), frobenius(matrix).clamp(min=1e-15)
-        top = size * space.top(matrix / size).clamp(min=torch.finfo(matrix.dtype).eps)
-        unit = matrix / top
-        polar = space.iterates(unit, self.iteration)[-1]
+        size = frobenius(matrix).clamp(min=1e-15)
+        top = size * Space(matrix, matrix.dtype).top(matrix / size).clamp(min=torch.finfo(matrix.dtype).eps)
+        return (self.map_unit(matrix / top) * top**self.power).to(update.dtype)
+
+    def map_unit(self, unit: Tensor) -> Tensor:
+        """Of matrices whose largest σ is about 1."""
+        polar = Space(unit, unit.dtype).iterates(unit, self.iteration)[-1]
         root = polar.mT @ unit if is_tall(unit) else unit @ polar.mT
         for _ in range(round(-math.log2(self.power))):
             root = square_root((root + root.mT) / 2, self.rounds)
-        return (act(root, polar) * top**self.power).to(update.dtype)
+        return act(root, polar)

@@ -64,7 +64,7 @@ def inverse_fourth_root(square: Tensor, x: Tensor, rounds: int, damping: Setting
         gains = iterate_root(values, torch.ones_like(values), rounds, operator.mul, 1)
         vectors = vectors.to(x.dtype)
         return vectors @ (vectors.mT @ x * gains[..., None].to(x.dtype)) * size**-0.25
-    times = tf32_product if p.size(-1) > TF32_ABOVE else torch.matmul
+    times = tf32_product if p.size(-1) > TF32_ABOVE else torch.bmm
     return iterate_root(p / size, x, rounds, times, off_zero(identity)) * size**-0.25
 
 

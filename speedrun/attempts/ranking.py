@@ -5,26 +5,28 @@ from itertools import pairwise
 from typing import Any
 
 from speedrun.attempts.folder import Attempt
-from speedrun.attempts.tries import read_run, scored_loss
+from speedrun.attempts.tries import ended_run
 from speedrun.logs import rules
+from speedrun.logs.reading import Run
 
 
-def crossing(attempt: Attempt, seed: int, loss: float) -> tuple[float, float] | None:
+def crossing(run: Run | None, loss: float) -> tuple[float, float] | None:
     """The step and the seconds at which a run first gets down to a loss, on a line between two validations."""
-    run = read_run(attempt.log(seed)) if attempt.outcomes.get(seed) == "finished" else None
-    if run is None or not math.isfinite(loss):
+    if run is None or run.diverged or not math.isfinite(loss):
         return None
     points = [(step, one.seconds or 0.0, one.losses["val_loss"]) for step, one in run.validations.items()]
+    if points[0][2] <= loss:
+        return points[0][:2]
     for (step, seconds, above), (next_step, next_seconds, below) in pairwise(points):
-        if below <= loss < above:
+        if below <= loss:
             share = (above - loss) / (above - below)
             return step + share * (next_step - step), seconds + share * (next_seconds - seconds)
     return None
 
 
-def time_to_reach(attempt: Attempt, losses: list[float]) -> dict[str, Any]:
+def time_to_reach(runs: list[Run | None], losses: list[float]) -> dict[str, Any]:
     """A mean over only the seeds that get there would flatter a variant, so it is given only if all do."""
-    crossings = [found for pair in zip(attempt.seeds, losses, strict=True) if (found := crossing(attempt, *pair))]
+    crossings = [found for pair in zip(runs, losses, strict=True) if (found := crossing(*pair))]
     figures: dict[str, Any] = {"seeds_reaching": len(crossings)}
     for index, name in enumerate(("steps", "seconds")):
         values = [found[index] for found in crossings]
@@ -35,21 +37,26 @@ def time_to_reach(attempt: Attempt, losses: list[float]) -> dict[str, Any]:
 
 def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
     """Best first. The first attempt is the baseline; a variant with a run that failed comes last."""
-    losses = {
-        attempt: [math.inf if (loss := scored_loss(attempt, seed)) is None else loss for seed in attempt.seeds]
-        for attempt in attempts
-    }
-    rows = []
+    rows: list[dict[str, Any]] = []
     for attempt in attempts:
-        difference, interval = rules.paired_difference(losses[attempt], losses[attempts[0]])
+        runs = [ended_run(attempt, seed) for seed in attempt.seeds]
+        scores = [None if run is None else run.loss_at(attempt.scored_step, "val_loss") for run in runs]
+        losses = [math.inf if loss is None else loss for loss in scores]
+        baseline = rows[0]["losses"] if rows else losses
+        mean, mean_interval = rules.mean_and_interval(losses)
+        difference, interval = rules.paired_difference(losses, baseline)
         rows.append({
-            "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": attempt is attempts[0],
-            "step": attempt.scored_step, "n": len(attempt.seeds), "mean": rules.mean(losses[attempt]),
-            "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses[attempt],
+            "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": not rows,
+            "step": attempt.scored_step, "n": len(attempt.seeds), "mean": mean, "mean_interval": mean_interval,
+            "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses,
             "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
-            **time_to_reach(attempt, losses[attempts[0]]),
+            **time_to_reach(runs, baseline),
         })  # fmt: skip
     return sorted(rows, key=lambda row: (len(row["failed"]), row["mean"]))
+
+
+def with_interval(value: float, interval: float | None, digits: int) -> str:
+    return f"{value:.{digits}f}" + ("" if interval is None else f" ± {interval:.{digits}f}")
 
 
 def difference_text(row: dict[str, Any]) -> str:
@@ -60,26 +67,25 @@ def difference_text(row: dict[str, Any]) -> str:
         return "baseline" if row["baseline"] else "the baseline failed"
     if interval is None:
         return f"{difference:+.5f} (one seed)"
-    word = "unclear" if abs(difference) <= interval else "better" if difference < 0 else "worse"
-    return f"{difference:+.5f} ± {interval:.5f} {word}"
+    return f"{difference:+.5f} ± {interval:.5f} {rules.judge(difference, interval)}"
 
 
 def reach_text(row: dict[str, Any]) -> str:
-    def figure(name: str) -> str:
-        interval = row[f"{name}_interval"]
-        return f"{row[f'{name}_to_reach']:.1f}" + ("" if interval is None else f" ± {interval:.1f}")
-
     if row["steps_to_reach"] is None:
         return f"in {row['seeds_reaching']} of {row['n']} runs" if row["seeds_reaching"] else "never"
-    return f"step {figure('steps')}, {figure('seconds')} s"
+    steps, seconds = (
+        with_interval(row[f"{name}_to_reach"], row[f"{name}_interval"], 1) for name in ("steps", "seconds")
+    )
+    return f"step {steps}, {seconds} s"
 
 
 def ranking_text(rows: list[dict[str, Any]]) -> str:
-    line = "{:>3} {:>5} {:>9}  {:<27}  {:<32}  {}".format
+    line = "{:>3} {:>5}  {:<17}  {:<27}  {:<32}  {}".format
     lines = [line("", "step", "mean loss", "less the baseline", "reaches the baseline's loss", "variant")]
     for place, row in enumerate(rows, start=1):
-        lines.append(
-            line(place, row["step"], f"{row['mean']:.5f}", difference_text(row), reach_text(row), row["variant"])
-        )
-    note = f"± is a 95% t-interval, paired over {rows[0]['n']} seeds and not widened for the number of variants."
+        mean = with_interval(row["mean"], row["mean_interval"], 5)
+        lines.append(line(place, row["step"], mean, difference_text(row), reach_text(row), row["variant"]))
+    note = (
+        f"± is a 95% t-interval over {rows[0]['n']} seeds, paired for differences, and not widened for many variants."
+    )
     return "\n".join([*lines, note] if rows[0]["n"] > 1 else lines)

@@ -17,8 +17,13 @@ def read_run(log: Path | None) -> Run | None:
     return next(iter(read_runs(log)), None) if log is not None and log.exists() else None
 
 
+def ended_run(attempt: Attempt, seed: int) -> Run | None:
+    """None if the seed crashed or has yet to run."""
+    return read_run(attempt.log(seed)) if attempt.outcomes.get(seed) in ("finished", "diverged") else None
+
+
 def scored_loss(attempt: Attempt, seed: int) -> float | None:
-    run = read_run(attempt.log(seed)) if attempt.outcomes.get(seed) in ("finished", "diverged") else None
+    run = ended_run(attempt, seed)
     return None if run is None else run.loss_at(attempt.scored_step, "val_loss")
 
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import TypeAlias
 
 from speedrun.bundling.spans import Edit, Text, last_line
@@ -47,6 +48,12 @@ def next_fold(source: str, facts: Facts) -> str | None:
 
 def fold(source: str, facts: Facts) -> str:
     """The source with each `if` on a fact replaced by the branch that is taken."""
-    while (folded := next_fold(source, facts)) is not None:
+    named = tuple((fact, holds) for fact, holds in facts.items() if fact.split()[0] in source)
+    return fold_named(source, named) if named else source
+
+
+@cache  # for the variants of a sweep
+def fold_named(source: str, facts: tuple[tuple[str, bool], ...]) -> str:
+    while (folded := next_fold(source, dict(facts))) is not None:
         source = folded
     return source

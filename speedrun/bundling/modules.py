@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
@@ -75,6 +76,9 @@ class Module:
             self.statements.append(Statement(source, binds, has_effects))
 
 
+read_module = cache(Module)  # for the variants of a sweep
+
+
 @dataclass(frozen=True)
 class Defined:
     module: Module
@@ -118,13 +122,13 @@ class Library:
             return None
         loaded = vars(sys.modules[name]) if name in sys.modules else {}
         if "__source__" in loaded:  # a recipe file, as it was when it ran
-            return Module(name, decode_source(loaded["__source__"]), label=Path(loaded["__file__"]).name)
+            return read_module(name, decode_source(loaded["__source__"]), label=Path(loaded["__file__"]).name)
         spec = loaded.get("__spec__") or find_spec(name)
         if spec is None or not (origin := spec.origin or "").endswith(".py"):
             return None
         if name.partition(".")[0] not in PROJECT and is_installed(origin):
             return None
-        return Module(name, decode_source(Path(origin).read_bytes()), spec.parent or "", Path(origin).name)
+        return read_module(name, decode_source(Path(origin).read_bytes()), spec.parent or "", Path(origin).name)
 
     def attribute(self, module: Module, name: str) -> Symbol | Module | None:
         """`module.name`, which may be a submodule."""

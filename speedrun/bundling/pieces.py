@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from optimizers import RECIPE_NAMES
@@ -34,12 +35,20 @@ class Piece:
     builtins: set[str] = field(default_factory=set)
 
 
+@cache  # for the variants of a sweep
+def read_syntax(source: str) -> tuple[ast.Module, dict[ast.AST, ast.AST], list[Mention]]:
+    """The tree, each node's parent, and the top-level names in it."""
+    tree = ast.parse(source)
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    return tree, parents, list(mentions(tree))
+
+
 class Parsed:
     def __init__(self, source: str, module: Module, library: Library) -> None:
-        self.module, self.library, self.text, self.tree = module, library, Text(source), ast.parse(source)
-        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.module, self.library, self.text = module, library, Text(source)
+        self.tree, self.parents, mentioned = read_syntax(source)
         self.pieces = [*self.optional_methods(), Piece(None, 0, len(self.text.data))]
-        for mention in mentions(self.tree):
+        for mention in mentioned:
             self.note(mention)
         for node in self.parents:
             if isinstance(node, ast.Attribute):

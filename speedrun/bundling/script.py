@@ -15,7 +15,7 @@ from optimizers.recipes import LISTINGS, recipe_module_name
 from speedrun.bundling.folding import Facts
 from speedrun.bundling.linker import link
 from speedrun.bundling.literals import Writer, bracketed
-from speedrun.bundling.modules import Defined, Library, Module
+from speedrun.bundling.modules import Defined, Library, Module, read_module
 from speedrun.catalogue import FINEWEB_FOLDER
 from speedrun.logs.format import seed_line
 from speedrun.plan import Plan
@@ -65,6 +65,7 @@ def facts_of(plan: Plan) -> Facts:
         "pays_to_band(x)",
         "backend is None",
         "backend == 'eigen'",
+        "step.backend == 'eigen'",
     )
     return facts | dict.fromkeys(cpu_only if on_gpu else (), False)
 
@@ -124,7 +125,7 @@ def check_script(script: str, plan: Plan, plan_name: str, model_name: str) -> No
 def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
     """The same text for the same plan and source, wherever it is made. A recipe that cannot run is refused."""
     library = Library()
-    trainer = Module("train_gpt", decode_source((trainer_file or trainer_path()).read_bytes()))
+    trainer = read_module("train_gpt", decode_source((trainer_file or trainer_path()).read_bytes()))
     library.modules["train_gpt"] = trainer
     recipe_module = recipe_module_name(plan.recipe_file) if plan.recipe_file else None
     ending = write_ending(plan, recipe_module)

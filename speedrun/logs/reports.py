@@ -113,11 +113,39 @@ def side(result: Result, other: Result) -> Report:
     }
 
 
+def difference(new: Result, old: Result) -> Report:
+    """In loss, by the runs' own spread. Results of the same seeds are paired."""
+    ours, theirs = (dict(zip((run.seed for run in one.runs), one.losses, strict=True)) for one in (new, old))
+    paired = ours.keys() == theirs.keys() and None not in ours and len(ours) == len(new.runs) == len(old.runs)
+    if paired:
+        gap, interval = rules.paired_difference(new.losses, [theirs[seed] for seed in ours])
+    else:
+        gap, interval = rules.unpaired_difference(new.losses, old.losses)
+    return {"difference": gap, "interval": interval, "paired": paired}
+
+
 def comparison(new: Result, old: Result) -> Report:
     check_comparable(new, old)
     statistic = rules.lead(new.losses, new.step, old.losses, old.step)
     significant = math.isfinite(new.mean) and statistic >= rules.LEAST_MARGIN
-    return {"statistic": statistic, "significant": significant, "new": side(new, old), "old": side(old, new)}
+    sides = {"new": side(new, old), "old": side(old, new)}
+    return {"statistic": statistic, "significant": significant, **difference(new, old), **sides}
+
+
+def conclusion(report: Report, rule_holds: bool) -> list[str]:
+    """The rule takes the spread of the benchmark's losses. Any other task is judged by its runs' own."""
+    gap, interval = report["difference"], report["interval"]
+    rule = f"the statistic is {report['statistic']:.6f}, and the rule asks for {rules.LEAST_MARGIN}"
+    if interval is None:
+        word, measured = "unclear", "an interval takes two finite runs on each side, with losses that differ"
+    else:
+        method = "paired by seed" if report["paired"] else "unpaired"
+        word = rules.judge(gap, interval)
+        measured = f"the new loss less the old is {gap:+.5f} ± {interval:.5f} (95%, {method})"
+    if not rule_holds:
+        return [f"By Track 3's constants, which do not hold here, {rule}.", f"{word.upper()}: {measured}."]
+    verdict = "SIGNIFICANTLY BETTER" if report["significant"] else "NOT SIGNIFICANTLY BETTER"
+    return [f"By the runs' own spread, {measured}."] * (interval is not None) + [f"{verdict}: {rule}."]
 
 
 def comparison_text(new: Result, old: Result) -> str:
@@ -125,17 +153,7 @@ def comparison_text(new: Result, old: Result) -> str:
     lines = [*dict.fromkeys(notes(new) + notes(old)), f"new: {summary_line(new)}", f"old: {summary_line(old)}"]
     for name, other, loss in (("new", "old", old.mean), ("old", "new", new.mean)):
         step, seconds = report[name]["steps_to_other_loss"], report[name]["seconds_to_other_loss"]
-        when = f"by step {step}" + (f", after {seconds:.1f} s" if seconds is not None else "")
-        lines.append(
-            f"The {name} "
-            + (
-                f"never reaches the {other}'s {loss:.5f}."
-                if step is None
-                else f"reaches the {other}'s {loss:.5f} {when}."
-            )
-        )
-    if new.departure or new.track == 1:
-        lines.append("The rule's constants were measured on Track 3, so here it is only a guide.")
-    word = "SIGNIFICANTLY BETTER" if report["significant"] else "NOT SIGNIFICANTLY BETTER"
-    lines.append(f"{word}: the statistic is {report['statistic']:.6f}, and the rule asks for {rules.LEAST_MARGIN}.")
-    return printable("\n".join(lines))
+        when = f" by step {step}" + (f", after {seconds:.1f} s" if seconds is not None else "")
+        reaches, when = ("never reaches", "") if step is None else ("reaches", when)
+        lines.append(f"The {name} {reaches} the {other}'s {loss:.5f}{when}.")
+    return printable("\n".join([*lines, *conclusion(report, rule_holds=new.track == 3 and not new.departure)]))

@@ -82,6 +82,21 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, float | None]:
     return mean(values), None if deviation is None else t_quantile(0.025, count - 1) * deviation / math.sqrt(count)
 
 
+def unpaired_difference(new: Sequence[float], old: Sequence[float]) -> tuple[float, float | None]:
+    """Of new − old, by Welch's interval, with its degrees of freedom rounded down."""
+    spreads = [(deviation, len(side)) for side in (new, old) if (deviation := spread(side)) is not None]
+    difference, variances = mean(new) - mean(old), [(deviation**2 / count, count) for deviation, count in spreads]
+    if len(variances) < 2 or not (total := sum(variance for variance, _ in variances)):
+        return difference, None
+    freedom = total**2 / sum(variance**2 / (count - 1) for variance, count in variances)
+    return difference, t_quantile(0.025, int(freedom + 1e-9)) * math.sqrt(total)
+
+
+def judge(difference: float, interval: float) -> str:
+    """Of a difference in loss."""
+    return "unclear" if abs(difference) <= interval else "better" if difference < 0 else "worse"
+
+
 def paired_difference(new: Sequence[float], old: Sequence[float]) -> tuple[float, float | None]:
     """Of new − old over shared seeds."""
     differences = [one - other for one, other in zip(new, old, strict=True)]
