@@ -12,9 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing import Process
 from pathlib import Path
 
-from speedrun.options import Parser
+from speedrun.options import Parser, trainer_parser
 from speedrun.refusal import Refusal, brief_errors
 
 TINY = "--preset tiny --device cpu"
@@ -44,6 +45,7 @@ LINES = (
     f"sweep muon contra {ONE_RANK} --steps 2 --seeds 1 --out pair",
     f"sweep frontier --ablate {ONE_RANK} --steps 2 --seeds 1 --out ablation",
     f"sweep frontier --ablate {ONE_RANK} --steps 2 --seeds 1 --out ablation --json",  # with nothing left to run
+    "rank pair/muon pair/contra",
     "extract 8-logs/0.txt",
     *(f"{command} {count}-logs" for command in ("verify", "plot", "compare 8-logs") for count in (8, 1000)),
 )
@@ -65,10 +67,10 @@ def time_command(arguments: list[str], folder: Path) -> tuple[float, float]:
 
 def write_inputs(folder: Path) -> None:
     """In a process of its own, since a child's peak of memory starts at its parent's."""
+    from speedrun.bundling.script import write_script
     from speedrun.checkpoints import save_tensors
-    from speedrun.commands.recipes import plan_elsewhere, write_script
     from speedrun.logs.format import LOG_SEPARATOR, with_seed
-    from speedrun.options import trainer_parser
+    from speedrun.planning import plan_elsewhere
     from train_gpt import build_model
 
     script = write_script(plan := plan_elsewhere(trainer_parser("").parse_args(["--recipe=frontier"])))
@@ -90,11 +92,11 @@ def write_inputs(folder: Path) -> None:
 
 
 def main() -> None:
-    from multiprocessing import Process
-
     parser = Parser(prog="python -m benchmarks.commands", description=__doc__)
     commands = list(dict.fromkeys(line.split()[0] for line in LINES))
-    parser.add_argument("--only", nargs="+", choices=commands, default=commands, help="`submit` needs `attempt`")
+    parser.add_argument(
+        "--only", nargs="+", choices=commands, default=commands, help="`submit` needs `attempt`, and `rank` `sweep`"
+    )
     wanted = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch:
         (writer := Process(target=write_inputs, args=(Path(scratch),))).start()

@@ -25,6 +25,24 @@ from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK
 
 META = torch.device("meta")
+KNOWN_RESULTS: dict[object, Tensor | None] = {}  # None for a result that is the first argument
+
+
+def outline(value: Any) -> object:
+    return (value.shape, value.stride(), value.dtype, value.is_meta) if isinstance(value, Tensor) else type(value)
+
+
+def run_on_meta(operation: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch takes most of a millisecond to work out the shape of a pointwise result, so each is worked out once."""
+    if torch.Tag.pointwise not in operation.tags or kwargs.keys() - {"alpha", "value"}:
+        return operation(*args, **kwargs)
+    if (key := (operation, *map(outline, args))) in KNOWN_RESULTS:
+        known = KNOWN_RESULTS[key]
+        return args[0] if known is None else known.new_empty_strided(known.shape, known.stride())
+    result = operation(*args, **kwargs)
+    if isinstance(result, Tensor) and result.is_meta:
+        KNOWN_RESULTS[key] = None if result is args[0] else result.new_empty_strided(result.shape, result.stride())
+    return result
 
 
 class Meter(TorchDispatchMode):
@@ -42,7 +60,7 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten.geqrf.default:  # which has no meta form
             return torch.empty_like(args[0]), torch.empty_like(args[0][..., 0])
-        result = operation(*args, **(kwargs := kwargs or {}))
+        result = run_on_meta(operation, args, kwargs := kwargs or {})
         if operation.namespace == "c10d":
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]
             laps = 2 if "allreduce" in operation.__name__ else 1

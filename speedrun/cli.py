@@ -126,6 +126,10 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--field", default="val_loss", metavar="F", help="for each result that has it; default: %(default)s")
     add("--json", action="store_true")
 
+    add = command("rank", "commands.judging.rank", "rank attempts of the same seeds, as a sweep does").add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR", help="the first is the baseline")
+    add("--json", action="store_true")
+
     add = command("plot", "commands.judging.plot", "draw the loss of some results").add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
     add(

@@ -13,6 +13,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -144,8 +145,18 @@ def be_rank(rank, target, folder, arguments, outputs, env):
     target(*arguments)
 
 
+class InOrder(dist.ProcessGroupGloo):
+    """One worker thread, in order as NCCL is. Two assign one string with no lock, which can corrupt the heap."""
+
+    def __init__(self, store, rank, size, timeout):
+        options = self._Options()
+        options._devices, options._threads, options._timeout = [self.create_default_device()], 1, timeout
+        super().__init__(store, rank, size, options)
+
+
 def save_result(function, folder):
-    dist.init_process_group("gloo")
+    with patch("torch.distributed.distributed_c10d.ProcessGroupGloo", InOrder):
+        dist.init_process_group("gloo")
     torch.save(function(folder), folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

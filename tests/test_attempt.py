@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, documented_recipe, logged_losses, run_alone, short_text, speedrun
@@ -140,6 +141,18 @@ def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     status, table, told = speedrun(*command)
     assert "never" in table and "step 2.0 ± 0.0" in table
     assert (status, told) == (0, "") and f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
+
+    folders = [base["folder"], slow["folder"], base["folder"]]
+    assert speedrun("rank", *folders) == (0, table, "")
+    saved = manifest(other := Path(slow["folder"]))
+    for change, message in (({"rounds": [[0]]}, "different seeds"), ({"outcomes": {}}, "attempt --out")):
+        (other / "attempt.json").write_text(json.dumps(saved | change))
+        assert message in speedrun("rank", *folders)[2]
+    (other / "attempt.json").write_text(json.dumps(saved))
+    (other / "seed-0.txt").write_text((other / "seed-0.txt").read_text().replace("/short' ", "/other' "))
+    assert "cannot be compared: data is" in speedrun("rank", *folders)[2]
+    (other / "seed-1.txt").unlink()
+    assert "seed-1.txt is missing" in speedrun("rank", *folders)[2]
 
 
 def test_a_run_reaches_a_loss_between_two_validations_or_from_the_start(tmp_path):

@@ -56,9 +56,7 @@ def assert_direct(found, step=3):
 
 
 def measure_compiled(_):
-    importlib.import_module(
-        "torch._inductor.config"
-    ).cpp.vec_isa_ok = False  # the vector headers take a minute to compile
+    importlib.import_module("torch._inductor.config").cpp.vec_isa_ok = False  # vector code is slow to compile
     model = toy_model(num_layers=1)
     optimizer = build_optimizer(MEASURING, model)
     return measure(torch.compile(model, fullgraph=True, dynamic=False), optimizer)

@@ -8,6 +8,8 @@ from speedrun.attempts.folder import Attempt
 from speedrun.attempts.tries import ended_run
 from speedrun.logs import rules
 from speedrun.logs.reading import Run
+from speedrun.logs.reports import TASK_SETTINGS, check_one_task, printable
+from speedrun.refusal import Refusal
 
 
 def crossing(run: Run | None, loss: float) -> tuple[float, float] | None:
@@ -33,6 +35,24 @@ def time_to_reach(runs: list[Run | None], losses: list[float]) -> dict[str, Any]
         figure = rules.mean_and_interval(values) if len(values) == len(losses) else (None, None)
         figures[f"{name}_to_reach"], figures[f"{name}_interval"] = figure
     return figures
+
+
+def check_rankable(attempts: list[Attempt]) -> None:
+    """As the variants of one sweep are: whole, of the same seeds, and of one task."""
+    first_runs = []
+    for attempt in attempts:
+        if attempt.seeds != attempts[0].seeds:
+            raise Refusal(
+                f"{attempt.folder} and {attempts[0].folder} have different seeds. `speedrun compare` takes any."
+            )
+        if attempt.outcomes.keys() != set(attempt.seeds):
+            raise Refusal(f"{attempt.folder} has seeds yet to run. Go on with: {attempt.command()}")
+        finished = [seed for seed in attempt.seeds if attempt.outcomes[seed] == "finished"]
+        if lost := [seed for seed in finished if not attempt.log(seed).exists()]:
+            raise Refusal(f"{attempt.log(lost[0])} is missing, and no run may be left out.")
+        first_runs += [run for seed in finished[:1] if (run := ended_run(attempt, seed))]
+    for run in first_runs:
+        check_one_task(run, first_runs[0], (*TASK_SETTINGS, "data"))
 
 
 def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
@@ -88,4 +108,4 @@ def ranking_text(rows: list[dict[str, Any]]) -> str:
     note = (
         f"± is a 95% t-interval over {rows[0]['n']} seeds, paired for differences, and not widened for many variants."
     )
-    return "\n".join([*lines, note] if rows[0]["n"] > 1 else lines)
+    return printable("\n".join([*lines, note] if rows[0]["n"] > 1 else lines))

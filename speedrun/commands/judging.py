@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import date
 
 from speedrun.attempts.folder import Attempt
+from speedrun.attempts.ranking import check_rankable, rank_variants, ranking_text
 from speedrun.logs import reports
 from speedrun.logs.evidence import gather
 from speedrun.logs.reading import read_source
@@ -46,6 +47,13 @@ def compare(options: Namespace) -> None:
         new = score(new_runs, options.new_step, options.new_field or fields[0])
         old = score(old_runs, options.old_step, options.old_field or fields[1])
         print(reports.as_json(reports.comparison(new, old)) if options.json else reports.comparison_text(new, old))
+
+
+def rank(options: Namespace) -> None:
+    attempts = [Attempt.open(folder) for folder in {folder.resolve(): folder for folder in options.folders}.values()]
+    check_rankable(attempts)
+    rows = rank_variants(attempts)
+    print(reports.as_json(rows) if options.json else ranking_text(rows))
 
 
 def plot(options: Namespace) -> None:

@@ -5,6 +5,7 @@ import math
 from typing import Any, TypeAlias
 
 from speedrun.logs import rules
+from speedrun.logs.reading import Run
 from speedrun.logs.result import Result, mean_seconds
 from speedrun.refusal import Refusal
 
@@ -92,15 +93,21 @@ def verdict_text(result: Result) -> str:
     return printable("\n".join([*lines, f"{word}: {test}.", outlook]))
 
 
+def check_one_task(new: Run, old: Run, keys: tuple[str, ...] = TASK_SETTINGS) -> None:
+    one, other = new.settings, old.settings
+    for key in keys:
+        if key in one and key in other and one[key] != other[key]:
+            found = f"{key} is {one[key]} in {new.name} and {other[key]} in {old.name}"
+            raise Refusal(f"the losses cannot be compared: {found}.")
+
+
 def check_comparable(new: Result, old: Result) -> None:
     if new.track != old.track:
         raise Refusal(f"the new result is of Track {new.track} and the old of Track {old.track}.")
     if bool(new.departure) != bool(old.departure):
         raise Refusal(f"only one of the two is on the benchmark: in the other, {new.departure or old.departure}")
+    check_one_task(new.runs[0], old.runs[0])
     one, other = new.runs[0].settings, old.runs[0].settings
-    for key in TASK_SETTINGS:
-        if key in one and key in other and one[key] != other[key]:
-            raise Refusal(f"the losses cannot be compared: {key} is {one[key]} in the new and {other[key]} in the old.")
     if new.departure and one.get("data") != other.get("data"):
         new.warnings.append(f"the data is {one.get('data')} here and {other.get('data')} in the old result.")
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# repeat.sh SHARDS OUT: the whole study, from the top of the checkout. Repeat the command after an interruption.
+# repeat.sh SHARDS OUT [OPTIONS]: the whole study, from the top of the checkout. Repeat it after an interruption.
 set -euo pipefail
 here=$(dirname "${BASH_SOURCE[0]}")
 out=$2
-shared=(--preset tiny --device cpu --nproc-per-node 1 --data "$1" --set scored_at=None)
+shared=(--preset tiny --device cpu --nproc-per-node 1 --data "$1" --set scored_at=None "${@:3}")
 
 # Each variant, with the factor of its rate that won and the factors that were tried. The baseline is first.
 tried=() chosen=()
@@ -32,7 +32,16 @@ TABLE
 ./run.sh sweep "${tried[@]}" "${shared[@]}" --seeds 1 --out "$out/tuning"
 ./run.sh sweep "${chosen[@]}" "${shared[@]}" --first-seed 1 --seeds 4 --out "$out/final"
 
-echo "The schedule against Contra-Muon, from the same runs:"
-./run.sh sweep "$here"/variants/base_contra{,_soft}.py "${shared[@]}" --first-seed 1 --seeds 4 --out "$out/final"
-./run.sh compare "$out"/final/frontier_* "$out"/final/contra-soft_*
-./run.sh plot "$out"/final/* --out "$out/plot.png"
+final=$out/final
+muon=("$final"/muon_*) contra=("$final"/base_contra.py_*) schedule=("$final"/base_contra_soft.py_*)
+newton=("$final"/base_newton.py_*) whole=("$final"/{contra-soft,soap-muon,frontier}_*)
+
+echo "The three claims:"
+./run.sh compare "$contra" "$muon" | tail -n 1
+./run.sh compare "$schedule" "$contra" | tail -n 1
+./run.sh compare "$newton" "$muon" | tail -n 1
+
+./run.sh plot "$muon" "$contra" "$schedule" "$newton" "${whole[@]}" --out "$out/plot.png" \
+  --label={Muon,Contra,contra-to-soft,Newton-Muon,{contra-soft,soap-muon,frontier}' (whole)'} \
+  --target "$(./run.sh rank "$muon" | awk 'NR == 2 { print $3 }')"
+[[ -d $out/records ]] || ./run.sh submit "${whole[2]}" --name frontier --not-benchmark --records "$out/records"
