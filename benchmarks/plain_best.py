@@ -23,8 +23,8 @@ def cos(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum() / (x.norm() * y.norm()).clamp(min=1e-8)
 
 
-def clip(x: float, low: float = 0, high: float = 1) -> float:
-    return min(max(x, low), high)
+def clip(x: float) -> float:
+    return min(max(x, 0), 1)
 
 
 def trust(even: Tensor, m: Tensor, grad: Tensor) -> Tensor:
