@@ -48,8 +48,8 @@ class Recall:
             return Attention.attend(self.layer, q, k, v, scale)
         k, v = self.past = [torch.cat(pair, dim=1) for pair in zip(self.past, (k, v), strict=True)]
         q, k = self.layer.rotary(q.expand_as(k))[:, -1:], self.layer.rotary(k)  # so q is turned as the last position
-        heads = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), scale=scale)
-        return self.layer.proj(heads.transpose(1, 2).flatten(-2))
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        return self.layer.proj(F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(-2))
 
 
 def next_logits(model: nn.Module, tokens: list[int], window: int) -> Iterator[Tensor]:

@@ -90,6 +90,7 @@ def test_the_whole_way(tmp_path, monkeypatch):
     assert logged_losses(again) == losses[0]
 
 
+@pytest.mark.long
 def test_runs_that_fail_stay_on_the_list(tmp_path, monkeypatch):
     (tmp_path / "idea.py").write_text(FICKLE_RECIPE)
     out = tmp_path / "a"

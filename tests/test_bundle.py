@@ -134,7 +134,13 @@ def train_from_the_modules(folder):
     return str(log_of(plan, script=write_script(plan)))
 
 
-@pytest.mark.parametrize("name", ["file", *(pytest.param(name, marks=pytest.mark.slow) for name in RECIPE_NAMES)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("file", marks=pytest.mark.long),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in RECIPE_NAMES),
+    ],
+)
 def test_a_logs_script_logs_the_same_losses_under_torchrun(tmp_path, monkeypatch, name):
     monkeypatch.setenv("RECIPE", name)
     log = Path(on_ranks(2, train_from_the_modules, tmp_path)[0])

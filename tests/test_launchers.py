@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from helpers import logged_losses, short_text
 from test_runs import steps_saved, wait_for
 
@@ -19,6 +20,7 @@ def launch(folder, *arguments):
     return subprocess.Popen([*TRAIN, *arguments], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes)
 
 
+@pytest.mark.long
 def test_two_nodes_of_two_ranks_are_restarted_after_a_rank_is_killed(tmp_path):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))

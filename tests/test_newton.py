@@ -62,6 +62,7 @@ def measure_compiled(_):
     return measure(torch.compile(model, fullgraph=True, dynamic=False), optimizer)
 
 
+@pytest.mark.long
 def test_inductor_with_accumulation_on_two_ranks_gives_the_direct_covariance(tmp_path):
     for found in on_ranks(2, measure_compiled, tmp_path):
         assert_direct(found)
