@@ -53,10 +53,9 @@ LINES = (
 
 def time_command(arguments: list[str], folder: Path) -> tuple[float, float]:
     """Its seconds, and the megabytes that its largest process held at most."""
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
     with tempfile.TemporaryFile() as said:
         start, command = time.perf_counter(), [sys.executable, "-m", "speedrun", *arguments]
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=said, stderr=said)
+        process = subprocess.Popen(command, cwd=folder, stdout=said, stderr=said)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status:
@@ -99,6 +98,7 @@ def main() -> None:
     )
     wanted = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
         (writer := Process(target=write_inputs, args=(Path(scratch),))).start()
         writer.join()
         for line in (line for line in LINES if line.split()[0] in wanted):

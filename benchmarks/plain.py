@@ -25,11 +25,11 @@ POWER_SCALES = {
 NEWTON_RATES = {"attn.proj": (0.025, 0.025), "mlp.fc": (0.03, 0.0375), "mlp.proj": (0.03, 0.025)}
 
 
-def plain_iterates(x: Tensor) -> list[Tensor]:
+def plain_iterates(x: Tensor, count: int = 12) -> list[Tensor]:
     tall = x.size(0) > x.size(1)
     x = x.T if tall else x
     iterates = [x]
-    for _ in range(12):
+    for _ in range(count):
         a = x @ x.T
         x = 2 * x + (-1.5 * a + 0.5 * a @ a) @ x
         iterates.append(x)

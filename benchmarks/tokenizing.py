@@ -3,14 +3,13 @@
 import json
 import lzma
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.commands import time_command
 from speedrun.catalogue import VOCABULARIES
 from speedrun.options import Parser
 from speedrun.refusal import brief_errors
@@ -20,15 +19,6 @@ from speedrun.tokenizing import load_gpt2_encoding
 COPIES = 10
 
 
-def tokenize(files: list[Path], val: Path, out: Path) -> tuple[float, float]:
-    """The whole command's seconds, and the megabytes that it held at most."""
-    command = [sys.executable, "-m", "speedrun", "data", "tokenize", *map(str, files), f"--val={val}", f"--out={out}"]
-    start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid, 0)
-    assert status == 0, f"this failed: {' '.join(command)}"
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
 def main() -> None:
     parser = Parser(prog="python -m benchmarks.tokenizing", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE.jsonl.xz")
@@ -36,7 +26,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for copies in (1, COPIES):  # first, since a child's peak of memory starts at its parent's
-            ours, megabytes = tokenize(options.files * copies, options.val, Path(scratch, str(copies)))
+            arguments = [*map(str, options.files * copies), f"--val={options.val}", f"--out={scratch}/{copies}"]
+            ours, megabytes = time_command(["data", "tokenize", *arguments], Path())
             print(f"× {copies}: {ours:.1f} s, {megabytes:.0f} MB", flush=True)
         lines = [line for path in options.files for line in lzma.decompress(path.read_bytes()).splitlines()]
         texts, encoding, start = [json.loads(line)["text"] for line in lines], load_gpt2_encoding(), time.perf_counter()
