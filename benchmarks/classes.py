@@ -1,6 +1,6 @@
 """Time each torch-style class on a GPT of its own: building it, its first step, and its later steps.
 
-    python -m benchmarks.classes 64 768 [--compiled]
+    python -m benchmarks.classes 64 768 [--compiled] [--only NAME …]
 
 The classes take turns. The later steps are one period of Newton-Muon, whose sums in the passes are not counted.
 """
@@ -39,12 +39,12 @@ def timed(work: Callable[[], Any], device: str) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def time_classes(width: int, compiled: bool, device: str) -> None:
+def time_classes(names: list[str], width: int, compiled: bool, device: str) -> None:
     torch.manual_seed(0)
     first = build_model("gpt2-muon", VOCABULARY, LAYERS, width, head_dim=32).to(device)
-    models = {name: copy.deepcopy(first) for name in CLASSES}
-    built = {name: timed(partial(kind, models[name], compiled=compiled), device) for name, kind in CLASSES.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in CLASSES}
+    models = {name: copy.deepcopy(first) for name in names}
+    built = {name: timed(partial(CLASSES[name], models[name], compiled=compiled), device) for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + PERIOD):
         tokens = torch.randint(VOCABULARY, (8, 65), device=device)
         for name, (_, optimizer) in built.items():
@@ -61,15 +61,13 @@ def main() -> None:
     parser = Parser(prog="python -m benchmarks.classes", description=__doc__)
     parser.add_argument("widths", nargs="+", type=positive_int, metavar="WIDTH", help="a multiple of 32")
     parser.add_argument("--compiled", action="store_true", help="as is the default on a GPU")
+    parser.add_argument("--only", nargs="+", choices=CLASSES, default=list(CLASSES))
     options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads")
-    print(f"The first optimizer of any kind makes torch load its compiler: {timed(load_compiler, device)[0]:.1f} s")
+    loading = timed(partial(torch.optim.SGD, [torch.zeros(1)]), device)[0]
+    print(f"The first optimizer of any kind makes torch load its compiler: {loading:.1f} s")
     for width in options.widths:
-        time_classes(width, options.compiled or device == "cuda", device)
-
-
-def load_compiler() -> None:
-    torch.optim.SGD([torch.zeros(1)])
+        time_classes(options.only, width, options.compiled or device == "cuda", device)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def pays_to_band(x: Tensor) -> bool:
 
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
-    """XY, of two stacks or two matrices. `@` adds five views to the bmm, which cost more to compile than it does."""
+    """XY, of two stacks or two matrices. `@` wraps the bmm in views, which cost more than a small product does."""
     return x.bmm(y) if x.ndim == 3 else x @ y
 
 
