@@ -29,17 +29,26 @@ make_venv() {
   refuse "Python 3.11 or later is needed. Install it, or set PYTHON to its path."
 }
 
+is_installed() {
+  [[ -x $python && $(cat "$1" 2>/dev/null) == "$2" ]]
+}
+
 # install STAMP [EXTRAS]: only when the requirements have changed or the checkout has moved.
 install() {
   local stamp=$venv/.installed-$1 wanted
   wanted=$(echo "$root" | cat - "$root/requirements.txt" "$root/pyproject.toml" | cksum)
-  [[ -x $python && $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
-  echo "Installing into $venv" >&2
-  "$python" -m pip --version >/dev/null 2>&1 || make_venv
-  # Most of torch is never imported, so compiling all of it to bytecode would only cost time.
-  (cd "$root" && "$python" -m pip install --no-compile -r requirements.txt -e ".${2:-}" >&2) ||
-    refuse "the installation failed, as pip says above. Run this again to go on."
-  echo "$wanted" | tee "$stamp" >"$venv/.installed-train"
+  is_installed "$stamp" "$wanted" && return
+  mkdir -p "$venv"
+  {
+    flock 9 || true # Runs that start together must not install at once. Some shared disks have no locks.
+    is_installed "$stamp" "$wanted" && return
+    echo "Installing into $venv" >&2
+    "$python" -m pip --version >/dev/null 2>&1 || make_venv
+    # Most of torch is never imported, so compiling all of it to bytecode would only cost time.
+    (cd "$root" && "$python" -m pip install --no-compile -r requirements.txt -e ".${2:-}" >&2) ||
+      refuse "the installation failed, as pip says above. Run this again to go on."
+    echo "$wanted" | tee "$stamp" >"$venv/.installed-train"
+  } 9>"$venv/.lock"
 }
 
 case ${1:-} in
