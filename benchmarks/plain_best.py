@@ -127,6 +127,7 @@ class PlainFrontier(PlainSoapMuon):
     """For a float32 or float64 embedding, which needs no master copy."""
 
     lookahead_end, tail, tail_rate = 1890, range(2040, 2840), 1 / 100
+    state_begins_at = (0, 1000, 2039)
 
     def rate(self, kind: str, t: int) -> float:
         factor = {"embed": 1, "hidden": 0.0325 / 0.0375}.get(kind, 1.5)
@@ -154,14 +155,14 @@ class PlainFrontier(PlainSoapMuon):
 
     def root(self, a: Tensor, x: Tensor) -> Tensor:
         eye = torch.eye(len(a), dtype=a.dtype, device=a.device)
-        torch.backends.cuda.matmul.allow_tf32 = a.is_cuda and len(a) > 1024  # as published
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if a.is_cuda and len(a) > 1024 else "none"  # as published
         p = (a + a.T) / 2 + 0.01 * a.diagonal().mean() * eye
         tau = p.norm() + 1e-20
         p = p / tau
         for first, second, third in PLAIN_ROOT + [(45 / 32, -9 / 16, 5 / 32)] * (7 if self.t >= 1450 else 5):
             z = first / 1.0001 * eye + second / 1.0001**5 * p + third / 1.0001**9 * p @ p
             x, p = z @ x, z @ (z @ p @ z) @ z
-        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cuda.matmul.fp32_precision = "none"
         return x * tau**-0.25
 
     def hidden_step(self, name: str, weight: Tensor, grad: Tensor, rate: float) -> Tensor:

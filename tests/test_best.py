@@ -63,20 +63,20 @@ def test_the_root_has_exactly_its_rounds():
     assert [stage.rounds.at(Clock(t, 2450, 2450)) for t in (1449, 1450)] == [8, 10]
 
 
-def test_tf32_is_allowed_for_the_large_sides_products_only(monkeypatch, graphs):
-    seen = []
-
+@pytest.mark.parametrize("precision", ["none", "ieee", "tf32"])
+def test_tf32_is_allowed_for_the_large_sides_products_only(monkeypatch, graphs, request, precision):
+    seen, matmul = [], torch.backends.cuda.matmul
+    matmul.fp32_precision = precision
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
     product = torch.Tensor.__matmul__
     square, x = torch.eye(6)[None] + 0.1, torch.randn(1, 6, 3)
     wanted = shampoo.inverse_fourth_root(square, x, 8, 0.01, "float32")
     monkeypatch.setattr(shampoo, "TF32_ABOVE", 5)
     compiled = torch.compile(shampoo.inverse_fourth_root, fullgraph=True)
     assert_close(compiled(square, x, 8, 0.01, "float32"), wanted)
-    monkeypatch.setattr(
-        torch.Tensor, "__matmul__", lambda *pair: seen.append(torch.backends.cuda.matmul.allow_tf32) or product(*pair)
-    )
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda *pair: seen.append(matmul.fp32_precision) or product(*pair))
     shampoo.inverse_fourth_root(square, x, 8, 0.01, "float32")
-    assert len(seen) == 44 and all(seen) and not torch.backends.cuda.matmul.allow_tf32
+    assert seen == ["tf32"] * 44 and matmul.fp32_precision == precision
 
 
 def test_a_bf16_embedding_follows_the_master_copy_as_published():
@@ -153,6 +153,15 @@ def test_a_refresh_overlaps_the_next_pass_and_the_weights_do_not(monkeypatch):
     synthetic_step(model, optimizer, 6)
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
+
+
+def test_the_refresh_thread_is_left_alone_when_no_refresh_is_due():
+    model, optimizer = trained("contra-soft", 0, 100, overlaps=True)
+    started = []
+    for step in range(12):
+        synthetic_step(model, optimizer, step)
+        started += [step] * (optimizer.background.pending is not None)
+    assert started == [0, 10]
 
 
 def test_every_idea_of_frontier_can_be_left_out_and_matters_in_a_short_run():

@@ -94,7 +94,7 @@ class ShardedOptimizer:
             lane.start_gather()
         if self.early is None:
             self.finish_step()
-        if self.recipe.refreshes and self.overlaps:
+        if self.recipe.refreshes and self.overlaps and self.has_refresh_due():
             self.background.start(partial(self.refresh_all, self.t, live))
         self.t += 1
         if self.recipe.measures:
@@ -140,6 +140,9 @@ class ShardedOptimizer:
         self.buckets[stack].step(mask)
         if self.recipe.refreshes and not self.overlaps:
             self.buckets[stack].refresh(self.t, mask)
+
+    def has_refresh_due(self) -> bool:
+        return any(stage.refresh_due(self.t) for bucket in self.buckets.values() for stage in bucket.group.stages)
 
     def refresh_all(self, t: int, live: Tensor) -> None:
         for stack, bucket in self.buckets.items():

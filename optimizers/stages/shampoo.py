@@ -27,11 +27,12 @@ def make_tf32_product() -> Callable[[Tensor, Tensor], Tensor]:
     """An operator, since a compiled graph cannot otherwise allow TF32 for some of its products only."""
 
     def product(x: Tensor, y: Tensor) -> Tensor:
-        allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+        matmul = torch.backends.cuda.matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32"  # reading allow_tf32 can raise
         try:
             return x @ y
         finally:
-            torch.backends.cuda.matmul.allow_tf32 = allowed
+            matmul.fp32_precision = before
 
     namespace = re.sub(r"\W", "_", f"tf32_{__name__}")  # a script's copy must not replace the library's
     registered = torch.library.custom_op(f"{namespace}::product", product, mutates_args=())
