@@ -57,7 +57,9 @@ class Tracker:
             with self.guarded(way_out), patch.object(sys, "stdin", io.StringIO()):  # so that it never asks for a key
                 import wandb
 
-                patience: dict[str, Any] = {"init_timeout": PATIENCE_S, "finish_timeout": PATIENCE_S, "console": "off"}
+                patience: dict[str, Any] = {"init_timeout": PATIENCE_S, "console": "off"}
+                if "finish_timeout" in wandb.Settings.model_fields:  # from wandb 0.27
+                    patience["finish_timeout"] = PATIENCE_S
                 self.run = wandb.init(**given, **mode, settings=wandb.Settings(**patience))  # type: ignore[arg-type]
                 return
 
