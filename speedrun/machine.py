@@ -18,6 +18,7 @@ MOST_CPU_RANKS = 2
 # By default glibc maps each large tensor afresh, and with GPT-2's logits the page faults outweigh the arithmetic.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 CPU_WAY_OUT = "To train on the CPU anyway, pass --device cpu."
+MENDED = "in a clone, ./run.sh installs a build of torch that fits the driver"
 
 
 def count_listed_gpus() -> int:
@@ -48,13 +49,13 @@ def choose_device(wanted: str | None) -> str:
     if not listed and wanted is None:
         return "cpu"
     if torch.version.cuda is None:
-        why = f"torch {torch.__version__} is built without CUDA; install a CUDA build"
+        why = f"torch {torch.__version__} is built without CUDA; {MENDED}"
     elif complaints:
-        why = " ".join(str(complaints[0].message).split())
+        why = f"{' '.join(str(complaints[0].message).split())}; {MENDED}"
     elif visible is not None:
         why = f"CUDA_VISIBLE_DEVICES is {visible!r}"
     else:
-        why = f"check that the driver supports CUDA {torch.version.cuda}"
+        why = f"check that the driver supports CUDA {torch.version.cuda}; {MENDED}"
     raise Refusal(f"nvidia-smi lists {listed} GPUs and torch can use {usable}: {why}.\n{CPU_WAY_OUT}")
 
 
