@@ -9,6 +9,7 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,10 +18,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optimizers import Recipe, ShardedOptimizer, load_recipe
 from optimizers.engine.bucket import compiled_by_shape
 from optimizers.ranks import Ranks
+from speedrun.attention import choose_attention
 from speedrun.cluster import send_to_device
 from speedrun.cross_entropy import CrossEntropy, score_chunk
 from speedrun.monitor import Monitor
@@ -91,6 +94,7 @@ class Attention(nn.Module):
         self.head_dim = 2 * len(frequencies)
         self.q, self.k, self.v, self.proj = (Linear(width, width, bias) for _ in range(4))
         self.rotary = Rotary(frequencies)
+        self.backend = ""  # the name of an SDPBackend; with none, torch chooses
 
     def heads(self, x: Tensor) -> list[Tensor]:
         is_fused = torch.compiler.is_compiling()  # which bypasses the hooks of k and v
@@ -99,9 +103,9 @@ class Attention(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in (self.rotary(q), self.rotary(k), v))
-        return self.proj(
-            F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2).flatten(-2)
-        )
+        with sdpa_kernel(getattr(SDPBackend, self.backend)) if self.backend else nullcontext():
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        return self.proj(mixed.transpose(1, 2).flatten(-2))
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.heads(x)
@@ -309,9 +313,6 @@ def set_up(plan: Plan, device: torch.device) -> tuple[nn.Module, ShardedOptimize
         optimizer.overlap(model, parts, math.ceil(plan.batch_sequences / optimizer.ranks.count / plan.micro_batch))
     if plan.compiled:
         compile_by_parts(model)
-    torch.backends.cuda.enable_cudnn_sdp(plan.cudnn_attention)
-    torch.backends.cuda.enable_flash_sdp(not (plan.cudnn_attention and device.type == "cuda"))
-    torch.backends.cuda.enable_mem_efficient_sdp(not plan.cudnn_attention)
     return model, optimizer
 
 
@@ -320,6 +321,9 @@ def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
     val_shard, *train_shards = plan.data.open_shards()
     model, optimizer = set_up(plan, device)
     monitor.start()
+    if device.type == "cuda":
+        monitor.note_attention(choose_attention(model, plan, device))
+        optimizer.zero_grad()  # or else a measurement would count the trial's pass
     if plan.compiled:
         optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device)), plan))
 

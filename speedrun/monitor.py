@@ -40,6 +40,9 @@ class Monitor:
                 print(text, file=file)
             print(shown or text, flush=True)
 
+    def note_attention(self, backend: str) -> None:
+        self.log(f"Attention: {backend}")
+
     def resume(self, model: nn.Module, optimizer: ShardedOptimizer) -> int:
         """The steps that are done already."""
         return 0

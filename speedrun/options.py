@@ -40,7 +40,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cuda", "cpu"), help="default: cuda if the machine has GPUs")
     add("--bf16", action=switch, help="bf16 embedding, activations and iteration; default: on for GPUs")
     add("--compile", action=switch, help="torch.compile the model and the optimizer; default: on for GPUs")
-    add("--cudnn-attention", action="store_true", help="in place of FlashAttention; see if gpu-report finds it faster")
+    add("--cudnn-attention", action=switch, help="try cuDNN before FlashAttention; default: if torch prefers it")
 
 
 def add_ranks_option(parser: argparse.ArgumentParser, about: str) -> None:

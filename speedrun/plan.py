@@ -20,7 +20,7 @@ class Plan(Preset):
     device: str
     bf16: bool
     compiled: bool
-    cudnn_attention: bool = False  # some versions of cuDNN cannot plan this attention
+    cudnn_attention: bool | None = None  # whether to try cuDNN; None if that is left to torch
     log_dir: Path = Path("logs")
     recipe_file: Path | None = None
 

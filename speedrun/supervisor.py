@@ -59,6 +59,10 @@ class Supervisor(ProgressMonitor):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, self.saved["log"])  # the steps after the checkpoint are taken, and logged, again
 
+    def note_attention(self, backend: str) -> None:
+        if self.saved is None or self.saved["step"] < self.plan.steps:  # a finished run's log stays as it is
+            super().note_attention(backend)
+
     def resume(self, model: nn.Module, optimizer: ShardedOptimizer) -> int:
         self.model, self.optimizer = model, optimizer
         saved, self.saved = self.saved, None

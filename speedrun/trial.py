@@ -82,6 +82,9 @@ class Trial(Monitor):
     def log(self, text: str, shown: str = "") -> None:
         pass
 
+    def note_attention(self, backend: str) -> None:
+        say("attention", backend)
+
     def between_steps(self, step: int) -> None:
         if step in (self.first_step, self.last_step):
             with self.clock_stopped():

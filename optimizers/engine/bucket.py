@@ -1,6 +1,7 @@
 """Run a group's stages on one stack, and keep its state."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -109,9 +110,13 @@ def advance_stack(
 
 @cache
 def compiled_by_shape(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Inductor advises TF32 for float32 products. Taking that advice would change the mathematics.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
     # Each bucket is a graph of the same function, and a recipe can have more than the 8 allowed by default.
-    roomy = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)
-    return roomy(torch.compile(function, fullgraph=True, dynamic=False))
+    settings = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+    # Graphs are shared by all models in a process, so one that was traced with no hooks must not serve one with hooks.
+    settings["skip_nnmodule_hook_guards"] = False
+    return torch._dynamo.config.patch(settings)(torch.compile(function, fullgraph=True, dynamic=False))
 
 
 class Bucket:
