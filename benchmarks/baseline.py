@@ -92,5 +92,15 @@ class Baseline:
         self.optimizer.step()
         self.model.zero_grad()
 
+    def skip_to(self, t: int) -> None:
+        """The plain optimizers make their state when a phase begins, so those steps are taken, on random gradients."""
+        for start in (start for start in self.optimizer.state_begins_at if self.optimizer.t <= start < t):
+            self.optimizer.t = start
+            self.optimizer.before_gradient()
+            for weight in self.weights.values():
+                weight.grad = torch.randn_like(weight)
+            self.update()
+        self.optimizer.t = t
+
     def finish(self) -> None:
         """Nothing is left in flight."""

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.contenders import BASELINE_RECIPES, VOCABULARY, made_up_plan
 from benchmarks.counts import count_all
 from benchmarks.tables import count_lines, hardware, timing_lines
-from benchmarks.timing import beside_baseline, newton_over_muon
+from benchmarks.timing import TIMED, time_one
 from optimizers.ranks import Ranks
 from speedrun.cluster import process_group
 from speedrun.machine import check_compiler, choose_device, gpu_limits_explained, rank_environment, usual_ranks
@@ -19,8 +19,6 @@ from speedrun.options import Parser, add_ranks_option, positive_int
 from speedrun.plan import Plan
 from speedrun.planning import usual_preset
 from speedrun.refusal import brief_errors
-
-TIMED = (*BASELINE_RECIPES, "newton")
 
 
 def bench_parser() -> Parser:
@@ -59,8 +57,7 @@ def time_on_this_rank(options: Namespace, kind: str) -> None:
         setting = f"{plan.preset}, {Ranks.current().count} ranks, compiled={plan.compiled}, bf16={plan.bf16}"
         note(options, "times", "on", f"{hardware(device)}; {setting}", [f"Times on {hardware(device)}; {setting}"])
         for recipe in options.recipes:
-            measure = newton_over_muon if recipe == "newton" else beside_baseline
-            found = measure(plan_of(options, recipe, kind), device, options.rounds)
+            found = time_one(recipe, lambda name: plan_of(options, name, kind), device, options.rounds)
             note(options, "times", recipe, found, timing_lines(recipe, found))
 
 

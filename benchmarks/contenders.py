@@ -10,6 +10,7 @@ from torch import Tensor
 import train_gpt
 from benchmarks.baseline import Baseline
 from optimizers import load_recipe
+from speedrun.attention import choose_attention
 from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.sources import MadeUpText
@@ -44,6 +45,8 @@ class Ours:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan = plan
         self.model, self.optimizer = train_gpt.set_up(plan, device)
+        self.attention = choose_attention(self.model, plan, device) if device.type == "cuda" else "torch's choice"
+        self.optimizer.zero_grad()
 
     def backpropagate(self, batch: train_gpt.MicroBatches) -> Tensor:
         return train_gpt.backpropagate(self.model, batch, self.plan)
@@ -52,19 +55,23 @@ class Ours:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def skip_to(self, t: int) -> None:
+        self.finish()
+        self.optimizer.t = t
+        self.optimizer.zero_grad()  # which arms the measurements of that step
+
     def finish(self) -> None:
         self.optimizer.finish_step()
         self.optimizer.finish_refresh()
 
 
 def baseline_for(plan: Plan, device: torch.device) -> Baseline:
-    """From the same initial weights as ours."""
+    """From the same initial weights as ours. Its attention is what torch chooses, as in upstream's baseline."""
     torch.manual_seed(plan.seed)
     model: Any = train_gpt.build_model(plan.recipe, plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
     model.to(device)
     if plan.bf16:
         model.use_bf16()
-    torch.backends.cuda.enable_cudnn_sdp(False)
     return Baseline(plan.recipe_name, model, plan.head_dim, plan.bf16, plan.compiled)
 
 

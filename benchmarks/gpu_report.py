@@ -12,33 +12,68 @@ import tempfile
 import time
 import traceback
 from argparse import BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.report_parts import Bench, list_parts
+from benchmarks.contenders import BASELINE_RECIPES
+from benchmarks.null_gpu.device import switch_on
+from benchmarks.null_gpu.launch import null_environment
+from benchmarks.report.accuracy import check_classes, check_iteration, check_model, check_update
+from benchmarks.report.running import check_attention, check_training, check_waits, profile, time_recipe
+from benchmarks.report.setting import Bench
 from benchmarks.tables import hardware
+from benchmarks.timing import TIMED
+from optimizers import RECIPE_NAMES
 from speedrun.machine import check_compiler, choose_device
 from speedrun.options import Parser, positive_int
 from speedrun.presets import BENCHMARK
 from speedrun.refusal import Refusal, brief_errors
 
 LEAST_PART_S = 5
+BUDGET_S, NULL_BUDGET_S = 560, 7200
+# The first three compile nothing. After them, parts that share graphs stand together.
+FIRST_PARTS = (
+    "uncompiled", "cudnn", "waits", "model", "train-muon", "update-muon", "time-muon", "profile", "iteration",
+    "train-contra-soft", "update-contra-soft", "time-contra-soft", "train-newton", "time-newton",
+    "train-soap-muon", "update-soap-muon", "time-soap-muon",
+    "train-frontier", "update-frontier", "time-frontier-late", "time-frontier", "classes",
+)  # fmt: skip
+
+
+def list_parts() -> dict[str, Callable[[Bench], Iterator[str]]]:
+    """In the order in which they run."""
+    parts: dict[str, Callable[[Bench], Iterator[str]]] = {
+        "uncompiled": partial(check_training, recipe="contra-soft", may_compile=False),
+        "cudnn": check_attention,
+        "waits": check_waits,
+        "model": check_model,
+        "profile": profile,
+        "iteration": check_iteration,
+        "classes": check_classes,
+    }
+    parts |= {f"train-{name}": partial(check_training, recipe=name) for name in RECIPE_NAMES}
+    parts |= {f"update-{name}": partial(check_update, recipe=name) for name in BASELINE_RECIPES}
+    parts |= {f"time-{name}": partial(time_recipe, name=name) for name in TIMED}
+    return {name: parts[name] for name in FIRST_PARTS} | parts
 
 
 def report_parser() -> Parser:
     parser = Parser(prog="./run.sh gpu-report", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--only", nargs="+", default=["*"], metavar="PART", help=f"names or patterns of: {', '.join(list_parts())}")
-    add("--budget", type=positive_int, default=560, metavar="SECONDS", help="default: %(default)s")
+    add("--budget", type=positive_int, metavar="SECONDS", help=f"default: {BUDGET_S}")
     add("--out", type=Path, default=Path("gpu-report"), metavar="DIR", help="default: %(default)s")
     add("--micro-batch", type=positive_int, metavar="N", help="lower it on a GPU with under 80 GB")
     add("--compile", action=BooleanOptionalAction, help="default: on for a GPU")
     add("--device", choices=("cuda", "cpu"))
+    add("--null-gpu", action="store_true", help="run the parts on the null GPU: no number is checked or reported")
     return parser
 
 
@@ -47,8 +82,11 @@ def run_part(name: str, options: Namespace, scratch: Path) -> None:
     os.setsid()  # so that the compiler's workers end with it
     on_gpu = options.device == "cuda"
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    bench = Bench(device, BENCHMARK if on_gpu else "toy", options.compile, options.micro_batch)
+    bench = Bench(device, BENCHMARK if on_gpu else "toy", options.compile, options.micro_batch, not options.null_gpu)
     result: dict[str, Any] = {"status": "stopped", "on": hardware(device), "lines": [], "figures": bench.figures}
+    if options.null_gpu:
+        switch_on(Path(os.devnull), rank=0, ranks=1)
+        result |= {"on": f"the null GPU, where no number is checked; torch {torch.__version__}", "figures": {}}
 
     def save(line: str = "") -> None:
         result["lines"] += line.splitlines()
@@ -61,7 +99,7 @@ def run_part(name: str, options: Namespace, scratch: Path) -> None:
         place: dict[str, Any] = {"init_method": f"file://{scratch / 'store'}", "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None, **place)
         for line in list_parts()[name](bench):
-            save(line)
+            save(line if bench.has_numbers else "")
         result["status"] = "passed"
         save()
     except (Exception, Refusal) as error:
@@ -102,17 +140,20 @@ def part_text(name: str, result: dict[str, Any]) -> str:
 
 def main() -> int:
     deadline, options = time.monotonic(), report_parser().parse_args()
+    options.budget = options.budget or (NULL_BUDGET_S if options.null_gpu else BUDGET_S)
     deadline += options.budget
     for pattern in options.only:
         if not any(fnmatchcase(name, pattern) for name in list_parts()):
             raise Refusal(f"no part is named {pattern}. The parts are {', '.join(list_parts())}.")
     names = [name for name in list_parts() if any(fnmatchcase(name, pattern) for pattern in options.only)]
-    options.device = choose_device(options.device)
+    if options.null_gpu:
+        os.environ.update(null_environment(triton=False))  # for the processes of the parts
+    options.device = "cuda" if options.null_gpu else choose_device(options.device)
     options.compile = options.device == "cuda" if options.compile is None else options.compile
     if options.compile:
         check_compiler(options.device)
     options.out.mkdir(parents=True, exist_ok=True)
-    multiprocessing.set_forkserver_preload(["benchmarks.report_parts"])
+    multiprocessing.set_forkserver_preload(["benchmarks.report.accuracy", "benchmarks.report.running"])
     results: dict[str, Any] = {}
     for name in names:
         if (left := deadline - time.monotonic()) < LEAST_PART_S:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-STEP_GOALS = {"muon": 1.5, "contra-soft": 1.8, "soap-muon": 2.5, "frontier": 2.5}
+STEP_GOALS = {"muon": 1.5, "contra-soft": 1.8, "soap-muon": 2.5, "frontier": 2.5, "frontier-late": 2.5}
 COUNTED = {
     "model_flops": ("model, TFLOP", 1e-12, ".1f"),
     "optimizer_flops": ("optimizer, GFLOP", 1e-9, ".0f"),
@@ -38,7 +38,7 @@ def timing_lines(recipe: str, found: Mapping[str, Any]) -> list[str]:
     ]
     if peak := found.get("peak_bytes"):
         sizes = f"baseline {peak['baseline'] / 1e9:.1f} GB, ours {peak['ours'] / 1e9:.1f} GB"
-        lines.append(f"{recipe + ' memory:':<23} {sizes}, share {peak['ours'] / peak['baseline']:.2f}; goal: 0.5")
+        lines.append(f"{recipe + ' memory:':<23} {sizes}, share {peak['ours'] / peak['baseline']:.2f}")
     return lines
 
 

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import Contender, Ours, baseline_for, batches_of
+from benchmarks.contenders import BASELINE_RECIPES, Contender, Ours, baseline_for, batches_of
 from optimizers import load_recipe
 from optimizers.bases import CHOLESKY_FROM_STEP
 from speedrun.plan import Plan
 from train_gpt import MicroBatches
 
+TIMED = (*BASELINE_RECIPES, "frontier-late", "newton")
 NEWTON_PERIOD = 64
 ROUND_STEPS = 10  # one period of contra-soft's refresh
+LATE_STEP, LATE_PERIOD = 2200, 8  # from there every stage of frontier is at work, and its head renews a basis
 
 
 def now(contender: Contender, device: torch.device) -> float:
@@ -55,11 +57,13 @@ def updates_alone(contender: Contender, batches: Iterator[MicroBatches], device:
     return 1000 * seconds / count
 
 
-def settled(make: Callable[[Plan, torch.device], Contender], plan: Plan, device: torch.device) -> tuple[Contender, int]:
+def settled(make: Callable[..., Contender], plan: Plan, device: torch.device, late: bool) -> tuple[Contender, int]:
     """A contender that has compiled and allocated all it needs, and the peak of its memory on a GPU."""
     gc.collect()
     held = torch.cuda.memory_allocated() if device.type == "cuda" else 0
     contender, batches = make(plan, device), batches_of(plan, device)
+    if late:
+        contender.skip_to(LATE_STEP)
     whole_steps(contender, batches, device, 2)
     if isinstance(contender, Ours) and plan.recipe.refreshes:  # SOAP's first refreshes take a slower route
         updates_alone(contender, batches, device, CHOLESKY_FROM_STEP)
@@ -69,11 +73,11 @@ def settled(make: Callable[[Plan, torch.device], Contender], plan: Plan, device:
     return contender, torch.cuda.max_memory_allocated() - held if device.type == "cuda" else 0
 
 
-def beside_baseline(plan: Plan, device: torch.device, rounds: int) -> dict[str, Any]:
+def beside_baseline(plan: Plan, device: torch.device, rounds: int, late: bool = False) -> dict[str, Any]:
     """They take turns, round by round. Each ratio is the baseline's time over ours in one round."""
-    (plain, plain_peak), (ours, our_peak) = (settled(make, plan, device) for make in (baseline_for, Ours))
+    (plain, plain_peak), (ours, our_peak) = (settled(make, plan, device, late) for make in (baseline_for, Ours))
     batches, count = batches_of(plan, device), ROUND_STEPS if plan.recipe_name == "contra-soft" else 2
-    count = ROUND_STEPS if device.type == "cpu" else count
+    count = LATE_PERIOD if late else ROUND_STEPS if device.type == "cpu" else count
     found: dict[str, Any] = {}
     for key, measure in (("step", whole_steps), ("optimizer", updates_alone)):
         pairs = [[measure(contender, batches, device, count) for contender in (plain, ours)] for _ in range(rounds)]
@@ -92,8 +96,14 @@ def newton_over_muon(plan: Plan, device: torch.device, rounds: int) -> dict[str,
     batches, shares = batches_of(plan, device), []
     for _ in range(rounds + 1):  # the first compiles
         plain, usual = (whole_steps(contender, batches, device, 3) for contender in (muon, newton))
-        newton.optimizer.t += NEWTON_PERIOD - 1 - newton.optimizer.t % NEWTON_PERIOD
-        newton.optimizer.zero_grad()  # which arms the hooks
+        newton.skip_to((newton.optimizer.t // NEWTON_PERIOD + 1) * NEWTON_PERIOD - 1)
         refreshing = whole_steps(newton, batches, device, 1)
         shares.append(((NEWTON_PERIOD - 1) * usual + refreshing) / (NEWTON_PERIOD * plain) - 1)
     return {"extra": spread_of(shares[1:])}
+
+
+def time_one(name: str, plan_of: Callable[[str], Plan], device: torch.device, rounds: int) -> dict[str, Any]:
+    """`name` is one of TIMED."""
+    if name == "newton":
+        return newton_over_muon(plan_of(name), device, rounds)
+    return beside_baseline(plan_of(name.removesuffix("-late")), device, rounds, late=name.endswith("-late"))

@@ -185,7 +185,7 @@ def subcommands(parser: ArgumentParser) -> Callable[..., ArgumentParser]:
 
 def speedrun_parser() -> Parser:
     parser = Parser(prog="speedrun", description="From an idea for an optimizer to a record on the benchmark.")
-    parser.epilog = "In a clone, ./run.sh also has `test`, `bench` and `gpu-report`."
+    parser.epilog = "In a clone, ./run.sh also has `dry-run`, `test`, `bench` and `gpu-report`."
     add_training_commands(command := subcommands(parser))
     add_log_commands(command)
     add_data_commands(subcommands(command("data", "", "make or fetch shards")))

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from helpers import ROOT
 
+from benchmarks.dry_run import dry_run_parser
 from speedrun.cli import speedrun_parser
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("records/not_the_benchmark/*_methods/*.md")]
@@ -28,4 +29,7 @@ def test_the_commands_to_copy_are_understood():
     commands = [shlex.split(line, comments=True) for line in lines if "…" not in line]
     assert len(commands) > 25
     for words in (words for words in commands if words[:1] not in (["test"], ["bench"], ["gpu-report"])):
+        if words[:1] == ["dry-run"]:
+            assert dry_run_parser().parse_args(words[1:])
+            continue
         assert speedrun_parser().parse_args(words if words and words[0][0] != "-" else ["train", *words]).function

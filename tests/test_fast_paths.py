@@ -12,7 +12,8 @@ import train_gpt
 from benchmarks.baseline import plain_loss
 from benchmarks.contenders import Ours, baseline_for, batches_of, made_up_plan
 from benchmarks.counts import META, count_step, made, pretended
-from benchmarks.report_parts import stir
+from benchmarks.report.accuracy import stir
+from benchmarks.timing import newton_over_muon, settled
 from optimizers import build_optimizer
 from optimizers.engine import layout
 from speedrun import cross_entropy
@@ -82,6 +83,18 @@ def test_on_three_ranks_overlapped_steps_and_the_baseline_give_the_weights_of_on
         assert_close(ours, results[0][0][0], rtol=0, atol=0)
         for name in wanted:
             assert distance(ours[name], wanted[name]) < 2e-3 > distance(plain[name], wanted[name]), name
+
+
+def test_a_model_with_hooks_does_not_take_the_graphs_of_one_without(graphs):
+    found = newton_over_muon(made_up_plan("newton", "toy", "cpu", compiled=True, num_layers=1), CPU, rounds=1)
+    assert found["extra"]["median"] > -1  # Newton-Muon raises if its refresh has seen no inputs
+
+
+def test_both_contenders_can_skip_to_the_last_phase_of_frontier():
+    plan = made_up_plan("frontier", "toy", "cpu", compiled=False, num_layers=1)
+    for make in (Ours, baseline_for):
+        contender, _ = settled(make, plan, CPU, late=True)
+        assert contender.optimizer.t > 2200 and all(p.isfinite().all() for p in contender.model.parameters())
 
 
 def test_a_backward_pass_too_many_is_an_error_and_zero_grad_starts_afresh():

@@ -1,0 +1,146 @@
+"""Run a recipe's script on a null H100, which needs no GPU. It finds crashes, late compiles and host waits, and
+estimates the time and the memory. It computes no numbers, so it cannot find wrong ones."""
+
+import json
+import os
+import re
+import struct
+import sys
+import tempfile
+from argparse import BooleanOptionalAction, Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.null_gpu.findings import REPORT_FORMAT, judge_script, judge_tour, report_text
+from benchmarks.null_gpu.launch import null_environment, run_rank
+from benchmarks.null_gpu.timeline import Interval, read_trace
+from benchmarks.null_gpu.tour import kinds_of_step, telling_ranks
+from optimizers import RecipeError
+from speedrun.bundling.script import write_script
+from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS
+from speedrun.disk import write_whole
+from speedrun.options import Parser, add_supervision_options, add_trainer_options, positive_int
+from speedrun.planning import plan_elsewhere
+from speedrun.presets import BENCHMARK, PRESETS
+from speedrun.refusal import Refusal, brief_errors
+from speedrun.shards import HEADER_BYTES, SHARD_MAGIC, SHARD_TOKENS, SHARD_VERSION, fineweb_names
+
+NODE_GPUS = 8
+SCRIPT_STEPS = 14
+SHOWN_LINES = 40  # of the output of a rank that crashed
+
+
+def dry_run_parser() -> Parser:
+    parser = Parser(prog="./run.sh dry-run", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--nproc-per-node", "--nproc_per_node", type=positive_int, default=NODE_GPUS, metavar="N", help="default: 8")
+    add("--rank", type=int, nargs="+", metavar="R", help="the ranks to run; default: enough to run every stage")
+    add("--triton", action=BooleanOptionalAction, default=True, help="compile the kernels for an H100; default: on")
+    add("--kernels", action="store_true", help="list the costliest kernels too")
+    add("--json", type=Path, metavar="FILE", help="save the report there")
+    add_trainer_options(parser)
+    add_supervision_options(parser)  # so that a run's options can be pasted; a dry run stores nothing
+    add = parser.add_argument_group("in place of a recipe").add_argument
+    add("--script", type=Path, metavar="FILE", help=f"run any torchrun script for --steps; default: {SCRIPT_STEPS}")
+    add("--warm", type=positive_int, default=4, metavar="N", help="its first steps, which are not counted; default: 4")
+    return parser
+
+
+def write_empty_shards(folder: Path) -> None:
+    """FineWeb's shards, all zeros. They are sparse files, which take no room."""
+    folder.mkdir(parents=True)
+    for name in fineweb_names(FINEWEB_TRAIN_SHARDS):
+        with (folder / name).open("wb") as shard:
+            shard.write(struct.pack("<3i", SHARD_MAGIC, SHARD_VERSION, SHARD_TOKENS))
+            shard.truncate(HEADER_BYTES + 2 * SHARD_TOKENS)
+
+
+class Crashed(Exception):
+    pass
+
+
+class Node:
+    """Each rank runs alone, in a folder of its own."""
+
+    def __init__(self, options: Namespace, scratch: Path, ranks: list[int]) -> None:
+        self.size, self.environment = options.nproc_per_node, null_environment(options.triton)
+        self.folders = {rank: scratch / f"rank-{rank}" for rank in ranks}
+        for folder in self.folders.values():
+            folder.mkdir()
+
+    def run(self, what: str, job: dict[str, Any]) -> list[list[Interval]]:
+        ranks = ", ".join(map(str, self.folders))
+        print(
+            f"Dry run of {what} on a null H100, as rank {ranks} of {self.size}. Every figure is an estimate.",
+            flush=True,
+        )
+        print("Compiling takes some minutes the first time.", file=sys.stderr, flush=True)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return list(pool.map(lambda rank: self.trace_of(rank, job), self.folders))
+
+    def trace_of(self, rank: int, job: dict[str, Any]) -> list[Interval]:
+        status = run_rank(job, rank, self.size, self.environment, self.folders[rank])
+        if status or os.getenv("TORCH_LOGS"):
+            print("\n".join(self.output(rank).splitlines()[-SHOWN_LINES if status else 0 :]), file=sys.stderr)
+        if status:
+            raise Crashed(f"Rank {rank} crashed with the status {status}, as its output above says.")
+        return read_trace(self.folders[rank] / "trace", self.size)
+
+    def about(self) -> dict[str, Any]:
+        said = re.search(r"^Attention: (.*)", self.output(next(iter(self.folders))), re.MULTILINE)
+        return {"ranks_run": list(self.folders), "attention": said and said[1]}
+
+    def output(self, rank: int) -> str:
+        return (self.folders[rank] / "output").read_text(errors="replace")
+
+
+def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
+    plan = plan_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
+    plan.check_ranks(options.nproc_per_node)
+    (script := scratch / "train_gpt.py").write_text(write_script(plan), "utf-8")
+    kinds, ranks = kinds_of_step(plan), options.rank or telling_ranks(plan, options.nproc_per_node)
+    node = Node(options, scratch, ranks)
+    traces = node.run(plan.recipe_name, {"path": str(script), "visits": [kind.steps[0] for kind in kinds]})
+    return {"recipe": plan.recipe_name} | node.about() | judge_tour(kinds, traces)
+
+
+def follow_script(options: Namespace, scratch: Path) -> dict[str, Any]:
+    steps, ranks, sizes = options.steps or SCRIPT_STEPS, options.rank or [0], PRESETS[BENCHMARK]
+    if not options.script.is_file():
+        raise Refusal(f"there is no script {options.script}.")
+    if steps <= options.warm:
+        raise Refusal(f"--steps must be more than --warm, which is {options.warm}.")
+    passes = max(1, sizes.batch_sequences // options.nproc_per_node // (options.micro_batch or sizes.micro_batch))
+    node = Node(options, scratch, ranks)
+    for folder in node.folders.values():
+        write_empty_shards(folder / FINEWEB_FOLDER)
+    traces = node.run(str(options.script), {"path": str(options.script.resolve()), "steps": steps, "passes": passes})
+    return {"script": str(options.script)} | node.about() | judge_script(traces, options.warm, steps)
+
+
+def main() -> int:
+    options = dry_run_parser().parse_args()
+    if options.device == "cpu":
+        raise Refusal("a dry run is of the path that GPUs take. Leave out --device cpu.")
+    if options.nproc_per_node > NODE_GPUS:
+        raise Refusal(f"the estimates are for one node, of up to {NODE_GPUS} GPUs. Lower --nproc-per-node.")
+    if not all(0 <= rank < options.nproc_per_node for rank in options.rank or []):
+        raise Refusal(f"--rank must be from 0 to {options.nproc_per_node - 1}.")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="dry-run-") as scratch:
+        try:
+            report = (follow_script if options.script else tour_recipe)(options, Path(scratch))
+        except Crashed as crash:
+            report = {"faults": [str(crash)]}
+    print(report_text(report, options.kernels))
+    if options.json:
+        about = {"format": REPORT_FORMAT, "ranks": options.nproc_per_node}
+        write_whole(options.json, json.dumps(about | report, indent=1) + "\n")
+    return 1 if report["faults"] else 0
+
+
+if __name__ == "__main__":
+    with brief_errors(RecipeError):
+        sys.exit(main())
