@@ -147,6 +147,7 @@ def main() -> int:
             raise Refusal(f"no part is named {pattern}. The parts are {', '.join(list_parts())}.")
     names = [name for name in list_parts() if any(fnmatchcase(name, pattern) for pattern in options.only)]
     if options.null_gpu:
+        names = [name for name in names if name != "classes"]  # they would stop at flags that are made up
         os.environ.update(null_environment(triton=False))  # for the processes of the parts
     options.device = "cuda" if options.null_gpu else choose_device(options.device)
     options.compile = options.device == "cuda" if options.compile is None else options.compile

@@ -75,7 +75,10 @@ def settled(make: Callable[..., Contender], plan: Plan, device: torch.device, la
 
 def beside_baseline(plan: Plan, device: torch.device, rounds: int, late: bool = False) -> dict[str, Any]:
     """They take turns, round by round. Each ratio is the baseline's time over ours in one round."""
-    (plain, plain_peak), (ours, our_peak) = (settled(make, plan, device, late) for make in (baseline_for, Ours))
+    ours, our_peak = settled(Ours, plan, device, late)
+    if isinstance(ours, Ours) and "failed" in ours.attention:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as upstream's records do where cuDNN fails
+    plain, plain_peak = settled(baseline_for, plan, device, late)
     batches, count = batches_of(plan, device), ROUND_STEPS if plan.recipe_name == "contra-soft" else 2
     count = LATE_PERIOD if late else ROUND_STEPS if device.type == "cpu" else count
     found: dict[str, Any] = {}

@@ -9,7 +9,9 @@ import torch
 
 torch.set_num_threads(1)
 # The server that forks the ranks of `helpers.Started` finds its modules by this alone.
-os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [*map(str, Path(__file__).parents[:2]), *filter(None, [os.getenv("PYTHONPATH")])]
+)
 
 
 @pytest.fixture

@@ -53,7 +53,9 @@ def note_caller() -> None:
     for frame, number in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         if not code.co_filename.startswith(hidden):
-            note(f"place {quote(f'{code.co_qualname}: {linecache.getline(code.co_filename, number).strip()}')}", 0)
+            line = linecache.getline(code.co_filename, number).strip()
+            line = "its compiled graph. --no-compile shows the line." if line.startswith("def ") else line
+            note(f"place {quote(f'{code.co_qualname}: {line}')}", 0)
             return
 
 
