@@ -184,6 +184,7 @@ def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatc
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     script = SimpleNamespace(**runpy.run_path(str(tmp_path / "script.py")))
     found = logged_losses(log_of(replace(script.PLAN, log_dir=tmp_path), script))
