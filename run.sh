@@ -158,6 +158,8 @@ run_benchmark() {
 }
 
 arguments=" $* "
+# Python must not import from the working directory, which may hold another train_gpt.py or another clone.
+[[ ${1:-} == test ]] || export PYTHONSAFEPATH=1
 case ${1:-} in
   test)
     prepare test '[test]'
@@ -182,6 +184,10 @@ case ${1:-} in
     ;;
   train | doctor | attempt | sweep)
     prepare_for_gpus train
+    exec "$python" -m speedrun "$@"
+    ;;
+  data)
+    if [[ ${arguments,,} == *parquet* ]]; then prepare parquet '[parquet]'; else prepare train; fi
     exec "$python" -m speedrun "$@"
     ;;
   *)

@@ -23,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from optimizers import Recipe, ShardedOptimizer, load_recipe
 from optimizers.engine.bucket import compiled_by_shape
 from optimizers.ranks import Ranks
+from optimizers.seeding import seed_everything
 from speedrun.attention import choose_attention
 from speedrun.cluster import send_to_device
 from speedrun.cross_entropy import CrossEntropy, score_chunk
@@ -301,7 +302,7 @@ def compile_by_parts(model: Any) -> None:
 
 
 def set_up(plan: Plan, device: torch.device) -> tuple[nn.Module, ShardedOptimizer]:
-    torch.manual_seed(plan.seed)
+    seed_everything(plan.seed)
     model: Any = model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
     plan.recipe.init(model)
     model.to(device)

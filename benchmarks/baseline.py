@@ -1,47 +1,18 @@
-"""The benchmark's training step written the obvious way, as upstream's scripts take it. It shares no code with ours.
+"""The benchmark's training step written the obvious way, as upstream's scripts take it. Its model is `plain_loss`.
 
 A compiled model, float32 logits, an all-reduce for each parameter, a bf16 iteration for each matrix, and the
 matrices dealt out among the ranks and gathered one by one.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.plain import PlainOptimizer, Setup, kind_of, plain_iterates
 from benchmarks.plain_best import PLAIN_BEST
-
-
-def plain_loss(weights: Mapping[str, Tensor], inputs: Tensor, targets: Tensor, head_dim: int) -> Tensor:
-    """The summed cross-entropy. Activations have the embedding's dtype."""
-
-    def norm(x: Tensor, name: str = "") -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], weights[f"{name}.gains"].type_as(x) if name else None, 2.0**-23)
-
-    def linear(x: Tensor, name: str) -> Tensor:
-        return F.linear(x, weights[f"{name}.weight"].type_as(x), weights[f"{name}.bias"].type_as(x))
-
-    def rotate(x: Tensor) -> Tensor:
-        turning = (1 / 1024) ** torch.linspace(0, 1, head_dim // 4, device=x.device)
-        angles = torch.arange(x.size(1), device=x.device)[:, None, None] * F.pad(turning, (0, head_dim // 4))
-        one, two = x.float().chunk(2, -1)
-        turned = [one * angles.cos() + two * angles.sin(), two * angles.cos() - one * angles.sin()]
-        return torch.cat(turned, -1).type_as(x)
-
-    x = norm(F.embedding(inputs, weights["embed.weight"]), "norm1")
-    for block in [name.removesuffix(".norm1.gains") for name in weights if name.endswith(".norm1.gains")]:
-        normed = norm(x, f"{block}.norm1")
-        q, k, v = (linear(normed, f"{block}.attn.{part}").unflatten(-1, (-1, head_dim)) for part in "qkv")
-        q, k, v = (part.transpose(1, 2) for part in (rotate(norm(q)), rotate(norm(k)), v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.12)
-        x = x + linear(mixed.transpose(1, 2).flatten(-2), f"{block}.attn.proj")
-        x = x + linear(linear(norm(x, f"{block}.norm2"), f"{block}.mlp.fc").relu().square(), f"{block}.mlp.proj")
-    z = linear(norm(x, "norm2"), "proj").float()
-    return F.cross_entropy((15 * z * (z.square() + 225).rsqrt()).flatten(0, -2), targets.flatten(), reduction="sum")
+from speedrun.reference import plain_loss
 
 
 class Baseline:

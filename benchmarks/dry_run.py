@@ -12,15 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
+import train_gpt
 from benchmarks.null_gpu.findings import REPORT_FORMAT, judge_script, judge_tour, report_text
 from benchmarks.null_gpu.launch import null_environment, run_rank
 from benchmarks.null_gpu.timeline import Interval, read_trace
-from benchmarks.null_gpu.tour import kinds_of_step, telling_ranks
 from optimizers import RecipeError
+from optimizers.engine.layout import plan_stacks
+from optimizers.rare_work import kinds_of_step
 from speedrun.bundling.script import write_script
 from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS
 from speedrun.disk import write_whole
 from speedrun.options import Parser, add_supervision_options, add_trainer_options, positive_int
+from speedrun.plan import Plan
 from speedrun.planning import plan_elsewhere
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal, brief_errors
@@ -28,6 +33,7 @@ from speedrun.shards import HEADER_BYTES, SHARD_MAGIC, SHARD_TOKENS, SHARD_VERSI
 
 NODE_GPUS = 8
 SCRIPT_STEPS = 14
+MOST_KINDS = 200
 SHOWN_LINES = 40  # of the output of a rank that crashed
 
 
@@ -95,11 +101,33 @@ class Node:
         return (self.folders[rank] / "output").read_text(errors="replace")
 
 
+def telling_ranks(plan: Plan, ranks: int) -> list[int]:
+    """A few ranks that, between them, run every list of stages on every size of matrix."""
+    with torch.device("meta"):
+        model = train_gpt.model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    parameters: dict[str, Any] = dict(model.named_parameters())
+    groups = {name: plan.recipe.groups[plan.recipe.pattern_of(name)] for name in parameters}
+    work: dict[int, set[object]] = {rank: set() for rank in range(ranks)}
+    for stack in plan_stacks(parameters, groups, ranks, most_entries=2**62):
+        stages = tuple(type(stage) for stage in stack.group.stages)
+        work[stack.owner].add((stages, torch.atleast_2d(stack.pieces[0].parameter).shape))
+    chosen, left = [], set().union(*work.values())
+    while left:
+        chosen.append(max(work, key=lambda rank: len(work[rank] & left)))
+        left -= work[chosen[-1]]
+    return sorted(chosen)
+
+
 def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
     plan = plan_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
     plan.check_ranks(options.nproc_per_node)
     (script := scratch / "train_gpt.py").write_text(write_script(plan), "utf-8")
-    kinds, ranks = kinds_of_step(plan), options.rank or telling_ranks(plan, options.nproc_per_node)
+    kinds, ranks = kinds_of_step(plan.recipe, plan.steps), options.rank or telling_ranks(plan, options.nproc_per_node)
+    if len(kinds) > MOST_KINDS:
+        raise Refusal(
+            f"the recipe has {len(kinds)} kinds of step, and a dry run takes up to {MOST_KINDS}. "
+            "Each value of a setting in `branches_on` is a graph of its own, so give it only a few."
+        )
     node = Node(options, scratch, ranks)
     traces = node.run(plan.recipe_name, {"path": str(script), "visits": [kind.steps[0] for kind in kinds]})
     return {"recipe": plan.recipe_name} | node.about() | judge_tour(kinds, traces)

@@ -11,6 +11,7 @@ from optimizers.classes.newton import NewtonMuon
 from optimizers.engine.fit import check_fit
 from optimizers.engine.optimizer import ShardedOptimizer
 from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
+from optimizers.rare_work import with_work_due
 from optimizers.recipe import Group, Recipe
 from optimizers.recipes import RECIPE_NAMES, load_recipe
 from optimizers.schedules import (
@@ -39,6 +40,7 @@ from optimizers.stages.soap import Soap
 from optimizers.stages.spectral import Contra, ContraToSoft, Spectral
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
 from optimizers.stages.trust import TrustGate
+from optimizers.validity import check_run
 
 __all__ = [
     "NS5", "NS12", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Backend", "CautiousDecay", "Clock", "Contra",
@@ -71,6 +73,8 @@ def build_optimizer(
     check_counts(steps=steps)
     if backend is not None:
         check_choice("backend", backend, get_args(Backend))
+    recipe = with_work_due(recipe, steps)
     check_fit(recipe, model)
+    check_run(recipe, steps)
     compiled = next(model.parameters()).is_cuda if compiled is None else compiled
     return ShardedOptimizer(recipe, model, steps, backend, compiled)

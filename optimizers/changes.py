@@ -1,16 +1,19 @@
 """Change a recipe's settings by their keys: `KEY=VALUE`, `KEY*=FACTOR`, or `STAGE=off`."""
 
+import ast
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, TypeGuard
 
 import optimizers
-from optimizers.checks import RecipeError
-from optimizers.keys import Entry, find_entries, list_entries
+from optimizers.checks import RecipeError, check_counts
+from optimizers.keys import Entry, find_entries, list_entries, words
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Schedule, times
 from optimizers.stage import Stage
+from optimizers.validity import orphans
 
 CHANGE = re.compile(r"\s*(?P<key>[\w.-]+)\s*(?P<scales>\*?)=\s*(?P<value>\S.*)", re.DOTALL)
 OFF = "off"
@@ -37,11 +40,21 @@ def read_value(text: str, entry: Entry, recipe: Recipe) -> Any:
     names = {type(other.value).__name__: type(other.value) for other in list_entries(recipe)}
     names |= {name: getattr(optimizers, name) for name in optimizers.__all__}
     try:
+        if any(isinstance(node, ast.BitXor) for node in ast.walk(ast.parse(text, mode="eval"))):
+            raise RecipeError(f"in {text!r}, ^ is Python's exclusive or. Write a power with **, or as in 1e-3.")
         return eval(text, names | {"true": True, "false": False, "none": None})  # the user's own command line
     except RecipeError:
         raise
     except Exception as error:
         raise RecipeError(f"{entry.key} takes {kind_of(entry.value)}, and {text!r} is not one: {error}") from None
+
+
+def part_of(holder: Any, name: Any) -> Any:
+    return holder[name] if isinstance(holder, Mapping | Sequence) else getattr(holder, name)
+
+
+def holder_of(entry: Entry, recipe: Recipe) -> object:
+    return reduce(part_of, entry.route[:-1], recipe)
 
 
 def new_value(entry: Entry, text: str, scales: bool, recipe: Recipe) -> object:
@@ -54,8 +67,11 @@ def new_value(entry: Entry, text: str, scales: bool, recipe: Recipe) -> object:
             raise RecipeError(f"{entry.key} is {old!r}, which cannot be multiplied by {text}")
         product = times(old, new)
         return int(product) if isinstance(old, int) and product.is_integer() else product
-    if old is None or (new is None and entry.optional):
-        wanted = "a number or a schedule" if isinstance(new, float) else kind_of(new)  # not NaN
+    if new is None and entry.optional:
+        wanted = kind_of(new)
+    elif old is None:  # what a user's own stage takes in place of None is not known
+        is_numeric = isinstance(new, float) or type(holder_of(entry, recipe)).__module__.startswith("optimizers.")
+        wanted = "a number or a schedule" if is_numeric else kind_of(new)
     else:
         wanted = kind_of(old)
     if kind_of(new) != wanted:
@@ -77,8 +93,8 @@ def replaced(holder: Any, changes: Mapping[tuple[Any, ...], object]) -> Any:
         return changes[()]
     new = {}
     for head in dict.fromkeys(route[0] for route in changes):
-        part = holder[head] if isinstance(holder, Mapping | Sequence) else getattr(holder, head)
-        new[head] = replaced(part, {route[1:]: value for route, value in changes.items() if route[0] == head})
+        inner = {route[1:]: value for route, value in changes.items() if route[0] == head}
+        new[head] = replaced(part_of(holder, head), inner)
     if isinstance(holder, Sequence):
         return [stage for index, old in enumerate(holder) if (stage := new.get(index, old)) is not OFF]
     if isinstance(holder, Mapping):
@@ -100,16 +116,50 @@ def check_one_meaning(key: str, found: list[Entry], relative: bool) -> None:
         raise RecipeError(f"{key!r} could mean {', '.join(choices[:6])}. Give one of those.")
 
 
+def with_length(recipe: Recipe, steps: Any) -> Recipe:
+    """The steps that are scored and finely validated keep their share of the run. Other milestones stay."""
+    check_counts(steps=steps)
+    scored, fine = (
+        step and max(1, round(step * steps / recipe.steps)) for step in (recipe.scored_at, recipe.validated_finely_from)
+    )
+    return replace(recipe, steps=steps, scored_at=scored, validated_finely_from=fine)
+
+
 def apply_change(recipe: Recipe, change: str) -> Recipe:
     if not (parts := CHANGE.fullmatch(change.strip())):
         raise RecipeError(f"{change!r} is not of the form KEY=VALUE or KEY*=FACTOR")
     found, scales = find_entries(recipe, parts["key"]), bool(parts["scales"])
     check_one_meaning(parts["key"], found, relative=scales or parts["value"] == OFF)
-    return replaced(recipe, {entry.route: new_value(entry, parts["value"], scales, recipe) for entry in found})
+    values = {entry.route: new_value(entry, parts["value"], scales, recipe) for entry in found}
+    if ("steps",) in values:
+        return with_length(recipe, values["steps",])
+    try:
+        return replaced(recipe, values)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(
+            str(error) if isinstance(error, RecipeError) else f"{change!r} does not fit: {error}"
+        ) from None
+
+
+def sets_length(change: str) -> bool:
+    return (parts := CHANGE.fullmatch(change.strip())) is not None and words(parts["key"]) == ["steps"]
 
 
 def apply_changes(recipe: Recipe, changes: Iterable[str]) -> Recipe:
-    """A new recipe, with each change made in turn."""
-    for change in changes:
+    """A new recipe, with each change made in turn. A new length comes first, so that it moves no step that is given."""
+    for change in sorted(changes, key=lambda change: not sets_length(change)):
         recipe = apply_change(recipe, change)
     return recipe
+
+
+def with_dependants(recipe: Recipe, changes: Sequence[str]) -> list[str]:
+    """The changes, and then those that turn off what builds on a stage that they have turned off."""
+    changes = list(changes)
+    if orphans(recipe) or not any(change.replace(" ", "").endswith(f"={OFF}") for change in changes):
+        return changes
+    while left := orphans(changed := apply_changes(recipe, changes)):
+        first, routes = next(iter(left)), {entry.route for entry in left}
+        keys = (first.name, f"{first.group.partition('.')[0]}.{first.name}", first.key)
+        key = next(key for key in keys if {entry.route for entry in find_entries(changed, key)} <= routes)
+        changes.append(f"{key}={OFF}")
+    return changes

@@ -12,9 +12,15 @@ def check_decay_rates(owner: object, *rates: object) -> None:
         raise RecipeError(f"{owner}: a decay rate must be at least 0 and below 1")
 
 
+def check_not_negative(owner: object, **settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, int | float) and not value >= 0:
+            raise RecipeError(f"{type(owner).__name__}.{name} must be at least 0, not {value}")
+
+
 def check_counts(**counts: object) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
+        if not isinstance(count, int) or isinstance(count, bool) or count < 1:
             raise RecipeError(f"{name} must be a whole number of at least 1, not {count!r}")
 
 

@@ -20,7 +20,7 @@ GROUP_NAMES = [
 WHOLE_RECIPE = ("steps", "scored_at", "validated_finely_from", "init")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     group: str  # empty for a setting of the whole recipe
     name: str  # within the group

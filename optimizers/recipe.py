@@ -38,7 +38,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_counts(steps=self.steps)
-        if self.scored_at is not None and not 1 <= self.scored_at <= self.steps:
+        milestones = {"scored_at": self.scored_at, "validated_finely_from": self.validated_finely_from}
+        check_counts(**{name: step for name, step in milestones.items() if step is not None})
+        if self.scored_at is not None and self.scored_at > self.steps:
             raise RecipeError(f"scored_at={self.scored_at} is not one of the recipe's {self.steps} steps")
 
     def scored_step(self, steps: int) -> int:

@@ -164,7 +164,10 @@ class Switch(Schedule):
 
 @dataclass(frozen=True)
 class Span(Schedule):
-    """1 for start ≤ t < end, and 0 otherwise: a phase, for a stage's `during`."""
+    """1 for start ≤ t < end, and 0 otherwise: a phase, for a stage's `during`.
+
+    In a run so short that the phase lies within one step, it is 1 on that step.
+    """
 
     start: float
     end: float | None = None
@@ -174,4 +177,6 @@ class Span(Schedule):
             raise RecipeError(f"{self} must end after it starts")
 
     def at(self, clock: Clock) -> float:
+        if clock.now < self.start < clock.next:
+            return float(min(self.end or clock.recipe_steps, clock.recipe_steps) <= clock.next)
         return float(self.start <= clock.now and (self.end is None or clock.now < self.end))

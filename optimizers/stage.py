@@ -71,6 +71,9 @@ class Stage:
     rowwise: ClassVar[bool] = False
     # Settings that stay Python numbers. Each of their values is a graph of its own, made in the warm-up.
     branches_on: ClassVar[tuple[str, ...]] = ()
+    # The stages whose notes or state it uses, which must come before it; and those that must come after, to use its.
+    needs: ClassVar[tuple[type["Stage"], ...]] = ()
+    feeds: ClassVar[tuple[type["Stage"], ...]] = ()
 
     @property
     def narrow_state(self) -> tuple[str, ...]:

@@ -1,26 +1,25 @@
 """The files of a checkpoint folder, and the final weights. They are only ever read as data."""
 
-import ast
 import json
 import pickle
 import re
 import zipfile
-import zlib
-from dataclasses import dataclass, fields
+from argparse import Namespace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 
-from optimizers.keys import list_entries
 from speedrun.disk import replacing, write_whole
+from speedrun.identity import differences
+from speedrun.logs.reading import read_runs
 from speedrun.plan import Plan
-from speedrun.presets import Preset
 from speedrun.refusal import Refusal
 
 CHECKPOINT_FORMAT = 1  # of run.json, of each checkpoint and of the final weights
 RUN_FILE, WEIGHTS_FILE = "run.json", "weights.pt"
-KEPT = 2
 MOST_DIFFERENCES = 4
 
 
@@ -49,25 +48,6 @@ def load_tensors(path: Path, kind: str, way_out: str = "", verify: bool = True) 
     return content
 
 
-def identity_of(plan: Plan) -> dict[str, Any]:
-    """What a resumed run may not change. The ranks, the micro-batch, the device and all paths may."""
-    found: dict[str, Any] = {"recipe": plan.recipe_name.split()[0], "preset": plan.preset, "seed": plan.seed}
-    sizes = [field.name for field in fields(Preset) if field.name != "micro_batch"]
-    found |= {name: getattr(plan, name) for name in (*sizes, "vocab_size", "bf16")}
-    checksum = 0
-    for shard in plan.data.open_shards():
-        checksum = zlib.crc32(shard.data, checksum)
-    found["the data's checksum"] = f"{checksum:08x}"
-    if plan.recipe_file is not None:
-        code = ast.unparse(ast.parse(plan.recipe_file.read_bytes()))
-        found["the recipe file's checksum"] = f"{zlib.crc32(code.encode()):08x}"
-    for entry in list_entries(plan.recipe):
-        is_plain = isinstance(entry.value, int | float | str | tuple | None)
-        kind = getattr(entry.value, "__name__", type(entry.value).__name__)
-        found[f"the recipe's {entry.key}"] = repr(entry.value) if is_plain else kind
-    return found
-
-
 @dataclass(frozen=True)
 class Start:
     """Where a run with checkpoints begins."""
@@ -75,22 +55,25 @@ class Start:
     seed: int
     log_name: str
     checkpoint: Path | None
+    keeps_log: bool = False  # the log has its last step, and only the weights may be lacking
+    has_nothing_to_do: bool = False
 
 
 @dataclass(frozen=True)
 class CheckpointFolder:
     path: Path
+    kept: int = 2
 
     def checkpoints(self) -> list[Path]:
         """The oldest first."""
         named = [path for path in self.path.glob("step-*.pt") if re.fullmatch(r"step-\d+", path.stem)]
         return sorted(named, key=lambda path: int(path.stem[5:]))
 
-    def read_run(self) -> dict[str, Any] | None:
+    def read_run(self, verify: bool = True) -> dict[str, Any] | None:
         """`run.json` is there from the start, so a run that is killed before its first checkpoint keeps its log."""
         if checkpoints := self.checkpoints():
             way_out = "Delete it to go on from the one before."
-            return load_tensors(checkpoints[-1], "checkpoint", way_out)["run"]
+            return load_tensors(checkpoints[-1], "checkpoint", way_out, verify)["run"]
         if not (path := self.path / RUN_FILE).exists():
             return None
         try:
@@ -99,33 +82,58 @@ class CheckpointFolder:
             raise Refusal(f"{path} is damaged. Delete it to start afresh.") from None
         return run
 
-    def begin(self, plan: Plan, resume: bool, has_seed: bool, log_name: str) -> tuple[Start, dict[str, Any]]:
-        """Check that this run may use the folder, and describe it there."""
-        checkpoints, identity = self.checkpoints(), identity_of(plan)
-        if checkpoints and not resume:
+    def check_same_run(self, stored: dict[str, Any], run: dict[str, Any], plan: Plan) -> None:
+        if odd := differences(stored, run, plan):
+            more = f", and {len(odd) - MOST_DIFFERENCES} more" if len(odd) > MOST_DIFFERENCES else ""
+            raise Refusal(
+                f"{self.path} is of another run: {'; '.join(odd[:MOST_DIFFERENCES])}{more}.\n"
+                "Repeat that run's options and code, or give another --checkpoint-dir."
+            )
+
+    def begin(self, plan: Plan, options: Namespace, described: dict[str, Any]) -> tuple[Start, dict[str, Any]]:
+        """Check that this run may use the folder and would replace nothing, and describe it there."""
+        last = next(reversed(self.checkpoints()), None)
+        if last and not options.resume:
             raise Refusal(f"{self.path} holds checkpoints. Add --resume to go on, or give another --checkpoint-dir.")
-        if resume and (run := self.read_run()) is not None:
-            identity |= {} if has_seed else {"seed": run["identity"]["seed"]}
-            # A later release may describe more settings, so only those that were saved are compared.
-            odd = [
-                f"{key} was {was} and is {identity.get(key, 'absent')}"
-                for key, was in run["identity"].items()
-                if identity.get(key) != was
-            ]
-            if odd:
-                more = f", and {len(odd) - MOST_DIFFERENCES} more" if len(odd) > MOST_DIFFERENCES else ""
+        run = {
+            "format": CHECKPOINT_FORMAT,
+            "kind": "description",
+            "log": f"{uuid4()}.txt",
+            "checked": True,
+            **described,
+        }
+        if options.resume and (stored := self.read_run()) is not None:
+            run["identity"] |= {} if options.seed is not None else {"seed": stored["identity"]["seed"]}
+            self.check_same_run(stored, run, plan)
+            run |= {"log": Path(stored["log"]).name, "checked": stored.get("checked", False)}
+        log, weights = plan.log_dir / run["log"], options.save_weights or self.path / WEIGHTS_FILE
+        has_ended = log.exists() and any(one.last_step == plan.steps and not one.diverged for one in read_runs(log))
+        start = Start(run["identity"]["seed"], run["log"], last, keeps_log=has_ended)
+        if last is None or int(last.stem[5:]) < plan.steps:
+            if has_ended and weights.exists() and options.save_weights is None:
+                return replace(start, has_nothing_to_do=True), run
+            if weights.exists():
+                raise Refusal(f"{weights} exists, and this run would replace it. Move it, or give another place.")
+            if has_ended and last is None:
                 raise Refusal(
-                    f"{self.path} is of another run: {'; '.join(odd[:MOST_DIFFERENCES])}{more}.\n"
-                    "Repeat that run's options, or give another --checkpoint-dir."
+                    f"this run has finished, and no checkpoint is left to make {weights} from. Its log is {log}.\n"
+                    "To train it again, give another --checkpoint-dir."
                 )
-            log_name = Path(run["log"]).name
         for leftover in self.path.glob(".step-*.partial"):
             leftover.unlink()
-        run = {"format": CHECKPOINT_FORMAT, "kind": "description", "log": log_name, "identity": identity}
         write_whole(self.path / RUN_FILE, json.dumps(run, indent=1) + "\n")
-        return Start(identity["seed"], log_name, checkpoints[-1] if checkpoints else None), run
+        return start, run
 
     def save(self, step: int, content: dict[str, Any]) -> None:
-        save_tensors(self.path / f"step-{step:06d}.pt", "checkpoint", {"step": step, **content})
-        for old in self.checkpoints()[:-KEPT]:
+        save_tensors(path := self.path / f"step-{step:06d}.pt", "checkpoint", {"step": step, **content})
+        others = [other for other in self.checkpoints() if other != path]
+        for old in others[::-1][self.kept - 1 :]:
             old.unlink()
+
+
+def unchecked_run(options: Namespace) -> dict[str, Any] | None:
+    """The identity of the run that these options resume, if it began before recipes were checked as they are now."""
+    if not getattr(options, "resume", False) or getattr(options, "checkpoint_dir", None) is None:
+        return None
+    stored = CheckpointFolder(options.checkpoint_dir).read_run(verify=False)
+    return None if stored is None or stored.get("checked") else stored["identity"]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from io import TextIOWrapper
 from pathlib import Path
 
-from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, VOCABULARIES
+from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
 from speedrun.logs.rules import TARGET
 from speedrun.options import (
     Parser,
@@ -51,7 +51,7 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
     )
     add("--out", type=Path, required=True, metavar="DIR")
     add("--first-seed", type=seed_int, metavar="N", help="default: 0")
-    add("--retry-crashed", action="store_true", help="run again the seeds that crashed; a record says so")
+    add("--retry-crashed", action="store_true", help="run again the seeds that crashed or lost their logs")
     add_ranks_option(parser, "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU")
     add_run_options(parser)
 
@@ -160,10 +160,13 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
 
 def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
     add = command("tokenize", "commands.data.tokenize", "turn text into shards").add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help='UTF-8 text, or .jsonl with a "text" field; also .gz, .xz')
+    add("files", nargs="+", type=Path, metavar="FILE", help="text, JSON Lines, CSV or Parquet; also .gz, .xz, .bz2")
     add("--out", required=True, type=Path, metavar="DIR")
     add("--val", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="default: the last tenth")
     add("--tokenizer", choices=VOCABULARIES, default="gpt2", help="default: %(default)s")
+    add("--format", choices=TEXT_FORMATS, help="of all the files; default: what each one's name and first bytes show")
+    add("--field", metavar="NAME", help="the key or the column that holds the text; default: text")
+    add("--allow-overlap", action="store_true", help="go on although the validation text is in the training text")
 
     add = command("fetch", "commands.data.fetch", "download the benchmark's shards").add_argument
     about = "training shards, of 200 MB and 190 steps each; default: all %(default)s"

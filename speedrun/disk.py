@@ -3,8 +3,10 @@
 import fcntl
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -46,6 +48,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def checksum_of(path: Path) -> str:
+    """CRC-32. A file is read again only if it may have changed."""
+    found = path.stat()
+    return read_checksum(path.absolute(), found.st_ino, found.st_size, found.st_ctime_ns)
+
+
+@cache
+def read_checksum(path: Path, *version: int) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
 
 
 def check_room(folder: Path, size: float, what: str) -> int:

@@ -21,6 +21,7 @@ from speedrun.plan import Plan
 from speedrun.planning import check_machine, check_supervision, find_fineweb, make_plan
 from speedrun.refusal import Refusal
 from speedrun.sources import FineWeb
+from speedrun.vetting import vet
 
 OLDEST_TORCH = "2.11"
 TIMED_STEPS = 10  # one period of contra-soft's refresh
@@ -52,7 +53,7 @@ class Checkup:
     def run(self) -> str:
         check_supervision(self.options)
         self.plan.check_ranks(ranks := count_ranks(self.options, self.device)[1])
-        write_script(self.plan)
+        write_script(vet(self.plan).plan)
         return f"{self.plan.recipe_name}, {self.plan.preset}, {self.plan.steps} steps on {ranks} ranks"
 
     def data(self) -> str:
@@ -70,7 +71,7 @@ class Checkup:
         folder: Path | None = self.options.checkpoint_dir
         if folder is None:
             return f"{free / 1e9:.0f} GB free; no --checkpoint-dir, so an interrupted run would start again"
-        needed = 3 * checkpoint_bytes(self.plan)  # two are kept while a third is written
+        needed = 3 * checkpoint_bytes(self.plan, self.plan.recipe.refreshes)  # two are kept while a third is written
         free = check_room(folder, needed, "the checkpoints")
         return f"{free / 1e9:.0f} GB free; checkpoints take up to {needed / 1e9:.2f} GB"
 

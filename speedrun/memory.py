@@ -14,9 +14,9 @@ def weight_bytes(plan: Plan) -> int:
     return 4 * plan.model_dim * (12 * plan.num_layers * plan.model_dim + 2 * plan.vocab_size)
 
 
-def checkpoint_bytes(plan: Plan) -> int:
+def checkpoint_bytes(plan: Plan, refreshes: bool) -> int:
     """At most. A recipe that refreshes has SOAP's Gram matrices and bases, and perhaps more of their size."""
-    return weight_bytes(plan) * (18 if plan.recipe.refreshes else 4)
+    return weight_bytes(plan) * (18 if refreshes else 4)
 
 
 def gpu_bytes(plan: Plan, micro_batch: int) -> float:
@@ -25,7 +25,7 @@ def gpu_bytes(plan: Plan, micro_batch: int) -> float:
     kept_widths, logit_bytes = (20, 2 * size) if plan.compiled else (45, 16)
     activations = tokens * plan.num_layers * plan.model_dim * kept_widths * size
     logits = min(tokens * plan.vocab_size, GPU_CHUNK) * logit_bytes
-    return CONTEXT_BYTES + checkpoint_bytes(plan) + 4 * weight_bytes(plan) + activations + logits
+    return CONTEXT_BYTES + checkpoint_bytes(plan, plan.recipe.refreshes) + 4 * weight_bytes(plan) + activations + logits
 
 
 def fitted_to_gpus(plan: Plan) -> Plan:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimizers import Backend, Recipe
+from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
 from speedrun.presets import BENCHMARK, Preset
 from speedrun.sources import Source
 
@@ -21,6 +22,7 @@ class Plan(Preset):
     bf16: bool
     compiled: bool
     cudnn_attention: bool | None = None  # whether to try cuDNN; None if that is left to torch
+    benchmark_model: bool | None = None  # whether it gave the benchmark's loss and gradients; None if not checked
     log_dir: Path = Path("logs")
     recipe_file: Path | None = None
 
@@ -47,7 +49,9 @@ class Plan(Preset):
         found = {
             f"the preset is {self.preset}, not {BENCHMARK}": self.preset != BENCHMARK,
             "the model is that of Track 1's record 4": self.recipe.older_model,
+            OTHER_MODEL: self.benchmark_model is False and not self.recipe.older_model,
             "the data is not FineWeb": str(self.data) != "FineWeb",
             "the activations are not bf16": not self.bf16,
         }
-        return [reason for reason, holds in found.items() if holds]
+        reasons = [reason for reason, holds in found.items() if holds]
+        return reasons or wrong_sizes(vars(self))

@@ -1,18 +1,23 @@
 """Turn the trainer's options into the plan of a run, refusing what cannot work."""
 
+import ast
+import os
 import secrets
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from optimizers import load_recipe
-from optimizers.changes import apply_changes
+from optimizers import Recipe, load_recipe
+from optimizers.changes import apply_changes, sets_length, with_dependants
+from optimizers.rare_work import with_work_due
+from optimizers.validity import check_run
 from speedrun.catalogue import FINEWEB_FOLDER, VOCABULARIES
+from speedrun.checkpoints import unchecked_run
 from speedrun.dataset import Dataset, assume_fineweb, check_tokens, find_python_text, find_shards, fineweb_shards_for
 from speedrun.machine import check_compiler, check_gpu_generation, choose_device
 from speedrun.memory import fitted_to_gpus
@@ -47,25 +52,53 @@ def older_sizes(preset: Preset, dataset: Dataset) -> dict[str, int]:
     return {"head_dim": min(preset.head_dim, 64), "vocab_size": vocab_size, "val_every": every, "val_every_late": every}
 
 
+def length_of(options: Namespace, written: Recipe, preset: Preset, is_checked: bool) -> int:
+    lengths = [change for change in options.set if sets_length(change)]
+    if not lengths:
+        return options.steps or preset.steps or written.steps
+    steps = apply_changes(written, lengths).steps
+    if is_checked and options.steps not in (None, steps):
+        raise Refusal(f"{lengths[-1].strip()} and --steps {options.steps} both give the run's length. Leave out one.")
+    return options.steps or steps
+
+
+def checked_recipe(written: Recipe, changes: list[str], steps: int) -> Recipe:
+    """A period that the recipe gives may shrink to fit a short run. One that the changes give never does."""
+    fitted = with_work_due(written, steps)
+    check_run(recipe := apply_changes(fitted, changes), steps)
+    if fitted is not written and repr(recipe) != repr(apply_changes(written, changes)) and "RANK" not in os.environ:
+        print(
+            f"note: a stage's period would not come round in {steps} steps, so it shrinks with the run.",
+            file=sys.stderr,
+        )
+    return recipe
+
+
+def recipe_as_begun(written: Recipe, changes: list[str], identity: Mapping[str, str]) -> Recipe:
+    """A run that release 0.3 began goes on as it was: no stage was checked, and a new length moved no step."""
+    recipe = apply_changes(written, changes)
+    keys = ("scored_at", "validated_finely_from") if any(map(sets_length, changes)) else ()
+    return replace(recipe, **{key: ast.literal_eval(identity[f"the recipe's {key}"]) for key in keys})
+
+
 def make_plan(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Plan:
-    written = load_recipe(options.recipe)
-    recipe = apply_changes(written, options.set)
     preset_name = options.preset or usual_preset(device)
     preset = PRESETS[preset_name]
-    if recipe.steps != written.steps and preset.steps and not options.steps:
-        raise Refusal(f"--set steps does not change the length of a run of {preset_name}. Give --steps.")
-    steps = options.steps or preset.steps or recipe.steps
+    written, stored = load_recipe(options.recipe), unchecked_run(options)
+    steps = length_of(options, written, preset, is_checked=stored is None)
     if options.data is not None:
         dataset = find_shards(options.data, steps, preset)
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
+    changes = with_dependants(written, options.set) if stored is None else options.set
+    recipe = checked_recipe(written, changes, steps) if stored is None else recipe_as_begun(written, changes, stored)
     chosen: dict[str, Any] = {"steps": steps, "micro_batch": options.micro_batch or preset.micro_batch}
     if recipe.older_model:
         chosen |= older_sizes(preset, dataset)
     return Plan(
         **asdict(preset) | dataset._asdict() | chosen,
         recipe=recipe,
-        recipe_name=" ".join([Path(options.recipe).name, *options.set]),
+        recipe_name=" ".join([Path(options.recipe).name, *changes]),
         recipe_file=Path(options.recipe) if options.recipe.endswith(".py") else None,
         preset=preset_name,
         # Runs count as evidence only if they are independent, so the default is not a fixed seed.

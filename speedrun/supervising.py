@@ -7,7 +7,6 @@ from dataclasses import replace
 from os import getenv
 from pathlib import Path
 from typing import TypeAlias, TypeVar
-from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -15,9 +14,10 @@ import torch.distributed as dist
 from optimizers import RecipeError
 from optimizers.ranks import Ranks
 from speedrun.bundling.script import write_script
-from speedrun.checkpoints import CheckpointFolder
+from speedrun.checkpoints import WEIGHTS_FILE, CheckpointFolder, unchecked_run
 from speedrun.cluster import process_group
 from speedrun.disk import check_room, locked
+from speedrun.identity import describe_run
 from speedrun.machine import gpu_limits_explained
 from speedrun.monitor import Monitor
 from speedrun.options import trainer_parser
@@ -28,6 +28,7 @@ from speedrun.restarts import fresh_meeting
 from speedrun.stopping import die_with_launcher
 from speedrun.supervisor import Supervisor
 from speedrun.trial import plan_trial, run_trial
+from speedrun.vetting import Vetted, vet
 
 Trainer: TypeAlias = Callable[[Plan, torch.device, Monitor], None]
 Result = TypeVar("Result")
@@ -67,12 +68,15 @@ def lost_ranks_explained() -> Iterator[None]:
         stop("another rank has ended, so this one stops too", 1, wait=False)
 
 
-def run_supervised(train: Trainer, trainer_file: Path, plan: Plan, options: Namespace, device: torch.device) -> None:
+def run_supervised(
+    train: Trainer, trainer_file: Path, vetted: Vetted, options: Namespace, device: torch.device
+) -> None:
+    plan = vetted.plan
     with ExitStack() as held:
 
         def claim_folder() -> tuple:
             held.enter_context(locked(folder.path, "training with checkpoints in"))
-            return folder.begin(plan, options.resume, options.seed is not None, f"{uuid4()}.txt")
+            return folder.begin(plan, options, describe_run(vetted, trainer_file))
 
         if options.save_weights:
             from_first_rank(lambda: check_room(options.save_weights.parent, 0, "the weights"))
@@ -80,6 +84,10 @@ def run_supervised(train: Trainer, trainer_file: Path, plan: Plan, options: Name
             folder = CheckpointFolder(options.checkpoint_dir)
             start, run = from_first_rank(claim_folder)
             plan = replace(plan, seed=start.seed)
+            if start.has_nothing_to_do:
+                said = f"This run has finished already.\nLog: {plan.log_dir / start.log_name}"
+                from_first_rank(lambda: print(f"{said}\nWeights: {folder.path / WEIGHTS_FILE}", flush=True))
+                return
         supervisor, status = Supervisor(plan, device, write_script(plan, trainer_file), options), 1
         if options.checkpoint_dir:
             supervisor.use_folder(folder, start, run)
@@ -92,15 +100,26 @@ def run_supervised(train: Trainer, trainer_file: Path, plan: Plan, options: Name
                 supervisor.tracker.finish(status)
 
 
+def vetted_run(options: Namespace, trainer_file: Path) -> Vetted:
+    vetted = vet(plan_run(options), trainer_file, rehearsed=unchecked_run(options) is None)
+    if options.checkpoint_dir and not vetted.is_resumable:
+        raise Refusal(
+            "a stage keeps something outside step.state, such as a counter or a generator, so a resumed run would "
+            "differ.\nDeclare it in init_state, or leave out --checkpoint-dir."
+        )
+    return vetted
+
+
 def supervise(train: Trainer, trainer_file: Path) -> None:
     die_with_launcher()
     with brief_errors(RecipeError), lost_ranks_explained():
         options = trainer_parser("train_gpt.py").parse_args()
         check_supervision(options)
-        plan = plan_trial(options) if options.trial else plan_run(options)
+        vetted = Vetted(plan_trial(options), [], True) if options.trial else vetted_run(options, trainer_file)
+        plan = vetted.plan
         with gpu_limits_explained(plan.device), process_group(plan.device, **fresh_meeting()) as device:
             plan = agree(plan, options, device)
             if options.trial:
                 run_trial(train, plan, device, options.trial)
             else:
-                run_supervised(train, trainer_file, plan, options, device)
+                run_supervised(train, trainer_file, replace(vetted, plan=plan), options, device)

@@ -3,16 +3,20 @@
 import signal
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from optimizers import ShardedOptimizer
+from speedrun import RELEASE
 from speedrun.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
 from speedrun.disk import write_whole
-from speedrun.logs.format import LOG_SEPARATOR, RESUMED
+from speedrun.logs.format import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS
+from speedrun.logs.reading import read_runs
 from speedrun.plan import Plan
 from speedrun.progress import ProgressMonitor
 from speedrun.refusal import Refusal, Stopped
@@ -27,6 +31,19 @@ def weights_on_cpu(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight.cpu() for name, weight in model.state_dict().items()}
 
 
+def cause_of(error: Exception) -> BaseException:
+    """torch.save hides a full disk behind an error of its own."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+def holds_weights(path: Path, weights: dict[str, Tensor]) -> bool:
+    try:
+        torch.testing.assert_close(load_tensors(path, "final weights")["model"], weights)
+    except (Refusal, AssertionError):
+        return False
+    return True
+
+
 class Supervisor(ProgressMonitor):
     def __init__(self, plan: Plan, device: torch.device, script: str, options: Namespace) -> None:
         super().__init__(plan, device, script)
@@ -35,10 +52,11 @@ class Supervisor(ProgressMonitor):
         self.saved: dict[str, Any] | None = None
         self.tracker: Tracker | None = None
         self.before_step: dict[str, Tensor] = {}
-        self.done = 0
+        self.done, self.keeps_log = 0, False
 
     def use_folder(self, folder: CheckpointFolder, start: Start, run: dict[str, Any]) -> None:
         self.folder, self.run, self.path = folder, run, self.plan.log_dir / start.log_name
+        self.keeps_log = start.keeps_log
         if start.checkpoint is not None:
             if not start.checkpoint.exists():
                 raise Refusal(
@@ -49,15 +67,28 @@ class Supervisor(ProgressMonitor):
     def start(self) -> None:
         if self.ranks.rank == 0 and (self.options.wandb or self.options.wandb_matrices):
             self.tracker = Tracker(self.plan, self.path.stem, self.ranks.count)
+        if self.ranks.rank == 0 and not self.keeps_log:
+            self.set_log_aside()
         if self.saved is None:
             if self.ranks.rank == 0 and self.options.resume:
                 print(f"{self.options.checkpoint_dir} holds no checkpoint yet, so the run starts at step 0.")
-            if self.ranks.rank == 0:
-                self.path.unlink(missing_ok=True)  # of this run, killed before its first checkpoint
             super().start()
-        elif self.ranks.rank == 0:
+        elif self.ranks.rank == 0 and not self.keeps_log:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, self.saved["log"])  # the steps after the checkpoint are taken, and logged, again
+
+    def set_log_aside(self) -> None:
+        """This run's earlier log. It is kept, under a hidden name, if it has diverged or no checkpoint holds it."""
+        runs = read_runs(self.path) if self.path.exists() else []
+        if any(run.diverged or (run.last_step and self.saved is None) for run in runs):
+            aside = self.path.with_name(f".{self.path.stem}-{uuid4().hex[:8]}.txt")
+            print(f"The earlier log of this run is kept as {self.path.rename(aside)}.")
+        elif self.saved is None:
+            self.path.unlink(missing_ok=True)
+
+    def log(self, text: str, shown: str = "") -> None:
+        if not self.keeps_log:
+            super().log(text, shown)
 
     def note_attention(self, backend: str) -> None:
         if self.saved is None or self.saved["step"] < self.plan.steps:  # a finished run's log stays as it is
@@ -75,7 +106,8 @@ class Supervisor(ProgressMonitor):
             self.last_validation = tuple(saved["last_validation"])
             if self.done < self.plan.steps:
                 is_same = saved["log"].startswith(f"{self.script.rstrip()}\n{LOG_SEPARATOR}")
-                remark = "" if is_same else "; its script differs from the one above"
+                release = f" (release {RELEASE})" if saved["run"].get("release") != self.run.get("release") else ""
+                remark = "" if is_same else f"; {SCRIPT_DIFFERS}{release}"
                 self.log(f"{RESUMED} {self.done} with {machine_text(self.device)}{remark}")
                 self.open_bar(self.done)
             with self.clock_stopped():
@@ -110,12 +142,15 @@ class Supervisor(ProgressMonitor):
         super().validated(step, losses)
         self.request.progressed()
 
+    def is_checkpoint_due(self, step: int) -> bool:
+        every = self.options.checkpoint_every or max(1, self.plan.steps // 10)
+        # A log that is kept goes past this step, so only the last checkpoint can hold it.
+        return step == self.plan.steps or ((step % every == 0 or self.request.agreed) and not self.keeps_log)
+
     def between_steps(self, step: int) -> None:
         self.done, is_last = step, step == self.plan.steps
         self.request.progressed()
-        every = self.options.checkpoint_every or max(1, self.plan.steps // 10)
-        is_due = step % every == 0 or is_last or self.request.agreed
-        is_saved = self.folder is not None and is_due and self.save(step)
+        is_saved = self.folder is not None and self.is_checkpoint_due(step) and self.save(step)
         if self.request.agreed and not is_last:
             self.optimizer.finish_step()
             self.read_last_step()
@@ -154,8 +189,11 @@ class Supervisor(ProgressMonitor):
                 step, content | clock | {"model": weights, "run": self.run, "log": self.path.read_text("utf-8")}
             )
         except (OSError, RuntimeError) as error:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            print(f"warning: no checkpoint of step {step} could be written: {cause}", file=sys.stderr, flush=True)
+            print(
+                f"warning: no checkpoint of step {step} could be written: {cause_of(error)}",
+                file=sys.stderr,
+                flush=True,
+            )
             return False
         return True
 
@@ -165,8 +203,25 @@ class Supervisor(ProgressMonitor):
         if path:
             with self.optimizer.evaluation():
                 if self.ranks.rank == 0:
-                    sizes = {name: getattr(self.plan, name) for name in (*MODEL_SIZES, "seq_len")}
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    about = {"sizes": sizes, "older_model": self.plan.recipe.older_model}
-                    save_tensors(path, "final weights", {"model": weights_on_cpu(self.model), **about})
-                    print(f"Weights: {path}", flush=True)
+                    self.write_weights(path, weights_on_cpu(self.model))
+
+    def write_weights(self, wanted: Path, weights: dict[str, Tensor]) -> None:
+        """Never in place of another file."""
+        path = wanted
+        if wanted.exists() and not holds_weights(wanted, weights):
+            path = wanted.with_stem(f"{wanted.stem}-{self.path.stem[:8]}")
+        about: dict[str, Any] = {"sizes": {name: getattr(self.plan, name) for name in (*MODEL_SIZES, "seq_len")}}
+        about |= {"older_model": self.plan.recipe.older_model}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                save_tensors(path, "final weights", {"model": weights, **about})
+        except (OSError, RuntimeError) as error:
+            can_resume = self.folder is not None and self.folder.checkpoints()
+            way_out = "\nMake room, and repeat the command with --resume." if can_resume else ""
+            raise Refusal(
+                f"the run has finished, but {path} could not be written: {cause_of(error)}.{way_out}"
+            ) from None
+        if path != wanted:
+            raise Refusal(f"{wanted} holds something else, and is left as it is. This run's weights are in {path}.")
+        print(f"Weights: {path}", flush=True)

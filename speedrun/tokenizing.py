@@ -1,6 +1,7 @@
 """Turn text files into a folder of shards."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +13,19 @@ from tqdm import tqdm
 
 from speedrun.catalogue import VOCABULARIES
 from speedrun.documents import Passage, read_passages
+from speedrun.leakage import shared_share
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal
 from speedrun.shard_writer import ShardFolder
-from speedrun.shards import Tokens
+from speedrun.shards import Tokens, list_shards, map_shard
 
 Encoder: TypeAlias = Callable[[str], np.ndarray]
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 JOB_CHARACTERS = 2**18
 MOST_HELD_OUT = PRESETS[BENCHMARK].val_tokens + 1
+MOST_OVERLAP = 0.05
+BLOCK_TOKENS = {"gpt2": 32, "bytes": 128}  # about two lines of prose
 
 
 def encode_bytes(text: str) -> np.ndarray:
@@ -58,7 +62,7 @@ def in_jobs(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield job
 
 
-def encode_files(paths: list[Path], encode: Encoder, end_of_text: int, progress: tqdm) -> Iterator[Tokens]:
+def encode_passages(passages: Iterable[Passage], encode: Encoder, end_of_text: int) -> Iterator[Tokens]:
     """The tokens in order, encoded on all cores, with only a few jobs in memory."""
     opening = np.array([end_of_text], dtype=np.uint16)
 
@@ -71,7 +75,7 @@ def encode_files(paths: list[Path], encode: Encoder, end_of_text: int, progress:
     cores = os.cpu_count() or 1
     pending: deque[Future[Tokens]] = deque()
     with ThreadPoolExecutor(cores) as pool:
-        for job in in_jobs(passage for path in paths for passage in read_passages(path, progress.update)):
+        for job in in_jobs(passages):
             pending.append(pool.submit(encode_job, job))
             if len(pending) > 2 * cores:
                 yield pending.popleft().result()
@@ -99,8 +103,48 @@ def write_with_held_out_end(chunks: Iterable[Tokens], folder: ShardFolder, end_o
     folder.append("val", tokens[cut:])
 
 
-def tokenize_files(train: list[Path], val: list[Path], out: Path, tokenizer: str) -> dict[str, int]:
+def without_last_document(shards: list[Tokens], end_of_text: int) -> list[Tokens]:
+    for index, shard in reversed(list(enumerate(shards))):
+        for end in range(len(shard), 0, -JOB_CHARACTERS):
+            top = max(0, end - JOB_CHARACTERS)
+            if len(starts := np.flatnonzero(shard[top:end] == end_of_text)):
+                return [*shards[:index], shard[: top + starts[-1]]]
+    return []
+
+
+def check_overlap(folder: ShardFolder, is_allowed: bool) -> None:
+    """If the held-out end begins within a document, what that document repeats of itself is no leak."""
+    end_of_text = VOCABULARIES[folder.tokenizer].end_of_text
+    train, (val, *_) = (
+        [map_shard(path) for path in list_shards(folder.unfinished, split)] for split in ("train", "val")
+    )
+    train = train if val[0] == end_of_text else without_last_document(train, end_of_text)
+    share = shared_share(val[:MOST_HELD_OUT], train, end_of_text, BLOCK_TOKENS[folder.tokenizer])
+    found = f"about {share:.0%} of the validation text is also in the training text"
+    if share >= MOST_OVERLAP and not is_allowed:
+        raise Refusal(
+            f"{found}, so its loss would mislead.\n"
+            "Take the copies out, or give other text as --val. If you mean it so, pass --allow-overlap."
+        )
+    if share >= 0.01:
+        print(f"note: {found}.", file=sys.stderr)
+
+
+def tokenize_files(
+    train: list[Path],
+    val: list[Path],
+    out: Path,
+    tokenizer: str,
+    given_format: str | None = None,
+    field: str = "text",
+    allow_overlap: bool = False,
+) -> dict[str, int]:
     """Write the shards, and return the number of tokens in each split."""
+
+    def encode_files(paths: list[Path]) -> Iterator[Tokens]:
+        passages = (one for path in paths for one in read_passages(path, progress.update, given_format, field))
+        return encode_passages(passages, encode, end_of_text)
+
     for path in train + val:
         if path.is_dir() or not path.exists():
             raise Refusal(f"{path} is a folder; name the files in it." if path.is_dir() else f"{path} does not exist.")
@@ -113,11 +157,12 @@ def tokenize_files(train: list[Path], val: list[Path], out: Path, tokenizer: str
         with tqdm(total=size, unit="B", unit_scale=True, desc="tokenizing") as progress:
             if val:
                 for split, paths in (("val", val), ("train", train)):
-                    for chunk in encode_files(paths, encode, end_of_text, progress):
+                    for chunk in encode_files(paths):
                         folder.append(split, chunk)
             else:
-                write_with_held_out_end(encode_files(train, encode, end_of_text, progress), folder, end_of_text)
+                write_with_held_out_end(encode_files(train), folder, end_of_text)
         for split, tokens in folder.tokens.items():
             if not tokens:
                 raise Refusal(f"the files hold too little text: there are no {split} tokens.")
+        check_overlap(folder, allow_overlap)
     return folder.tokens

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from sample_logs import lines, log, verify, write_logs
 
 from optimizers import load_recipe
 from speedrun.attempts import runner
+from speedrun.attempts.folder import Attempt
 from speedrun.attempts.ranking import crossing
 from speedrun.attempts.sweep import ablations, grid_points, read_variant, variant_folder
 from speedrun.logs.reading import read_runs
@@ -40,11 +42,11 @@ def manifest(folder):
     return json.loads((folder / "attempt.json").read_text())
 
 
-def interrupt(command, folder, running, number):
-    """Send a signal once the try `running` has begun its log."""
+def interrupt(command, folder, running, number, after=""):
+    """Send a signal once the log of the try `running` holds the text `after`."""
     command = [sys.executable, "-m", "speedrun", *map(str, command)]
     with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}) as process:
-        while not list(folder.glob(f"work/{running}/logs/*.txt")):
+        while not any(after in path.read_text() for path in folder.glob(f"work/{running}/logs/*.txt")):
             assert process.poll() is None
             time.sleep(0.02)
         assert speedrun("attempt", "--out", folder)[2].startswith("error: another process")
@@ -88,6 +90,53 @@ def test_the_whole_way(tmp_path, monkeypatch):
     assert verify(record)["losses"] == report["losses"]
     again = run_alone(speedrun("extract", record / "seed-0.txt")[1], tmp_path / "elsewhere")
     assert logged_losses(again) == losses[0]
+
+
+READING_RECIPE = """
+import json
+from optimizers import *
+from optimizers.recipes.common import with_newton
+
+GAIN = json.load(open("config.json"))
+
+class Gain(Stage):
+    def direction(self, update, step):
+        return update * GAIN
+
+hidden = Group([Nesterov(), Soap(period=3), Spectral(), Gain()], lr=0.02)
+groups = {"blocks.*.weight": hidden, "*": Group([Adam(0.8, 0.9)], lr=0.01)}
+RECIPE = with_newton(Recipe(steps=14, init=default_init, groups=groups, validated_finely_from=1), period=2)
+"""
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint_and_all_seeds_read_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("idea.py").write_text(READING_RECIPE)
+    (config := Path("config.json")).write_text("1")
+    out, data = tmp_path / "a", short_text(tmp_path)
+    command = ["attempt", "idea.py", "--seeds=1", "--out", out, *TINY, data, "--steps=14", "--nproc-per-node=1"]
+    assert interrupt(command, out, "seed-0-try-1", signal.SIGTERM, after="step:0/14 val") == 143
+    [checkpoint] = out.glob("work/seed-0-checkpoint/*.pt")
+
+    for path in (config, tmp_path / "short/t_train_1.bin"):
+        content = path.read_bytes()
+        path.write_bytes(b"2" if path == config else content[:-2] + b"\1\0")
+        assert all(
+            f"{path.name} is not as it was" in speedrun(*again)[2] for again in (command, ["attempt", "--out=a"])
+        )
+        path.write_bytes(content)
+    assert speedrun("attempt", "--out=a")[0] == 0 and not checkpoint.parent.exists()
+    text, resumed = (log := out / "seed-0.txt").read_text(), logged_losses(log)
+    assert f"Resumed after step {int(checkpoint.stem[5:])} " in text and not verify(out)["warnings"][1:]
+
+    log.write_text(text, newline="\r\n")
+    assert "refused" not in verify(out)
+    log.write_text(text.replace(f"val_loss:{resumed[14]:.5f}", "val_loss:1.00000"))
+    for reader in (["verify", out], ["rank", out], ["submit", out, "--name=x", "--not-benchmark"], command):
+        assert "has been edited" in speedrun(*reader)[2]
+    log.unlink()
+    assert "seed-0.txt is missing" in speedrun(*command)[2]
+    assert speedrun(*command, "--retry-crashed")[0] == 0 and logged_losses(log) == resumed  # this time unbroken
 
 
 @pytest.mark.long
@@ -145,15 +194,19 @@ def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
 
     folders = [base["folder"], slow["folder"], base["folder"]]
     assert speedrun("rank", *folders) == (0, table, "")
-    saved = manifest(other := Path(slow["folder"]))
-    for change, message in (({"rounds": [[0]]}, "different seeds"), ({"outcomes": {}}, "attempt --out")):
-        (other / "attempt.json").write_text(json.dumps(saved | change))
+    saved = Attempt.open(other := Path(slow["folder"]))
+    spoilt = {"different seeds": {"rounds": [[0, 1, 2]]}, "attempt --out": {"outcomes": {}}}
+    for message, change in (spoilt | {"on different data": {"checksums": ["0", "0"]}}).items():
+        replace(saved, **change).save()
         assert message in speedrun("rank", *folders)[2]
-    (other / "attempt.json").write_text(json.dumps(saved))
+    replace(saved, steps=4).save()
+    said = speedrun("rank", *folders)[1]
+    assert "differ in length from the baseline's (4 steps against 2)" in said and "worse" not in said
+    replace(saved, results={}).save()
     (other / "seed-0.txt").write_text((other / "seed-0.txt").read_text().replace("/short' ", "/other' "))
     assert "cannot be compared: data is" in speedrun("rank", *folders)[2]
     (other / "seed-1.txt").unlink()
-    assert "seed-1.txt is missing" in speedrun("rank", *folders)[2]
+    assert all("seed-1.txt is missing" in speedrun(*again)[2] for again in (["rank", *folders], command))
 
 
 def test_a_run_reaches_a_loss_between_two_validations_or_from_the_start(tmp_path):
@@ -194,7 +247,9 @@ def test_runs_share_out_the_gpus(monkeypatch, visible, ranks, runs, wanted):
     [
         (["attempt", "muon"], "--seeds N"),
         (["attempt", "moun", "--seeds=1"], "Did you mean 'muon'"),
-        (["attempt", "muon", "--seeds=1", "--set=steps=9"], "Give --steps"),
+        (["attempt", "muon", "--seeds=1", "--set=steps=9", "--steps=8"], "both give the run's length"),
+        (["sweep", "muon", "--seeds=1", "--grid=steps=20,40", "--steps=20"], "steps=40 and --steps 20"),
+        (["sweep", "newton", "--seeds=1", "--grid=period=8,64", "--steps=60"], "would never measure in 60 steps"),
         (["attempt", "muon", "--seeds=1", "--nproc-per-node=3"], "do not divide"),
         (["attempt", "muon", "--seeds=1", "--out=."], "holds mine.txt"),
         (["attempt", "newton", "--seeds=1", "--set=qkv.blocks=5"], "do not divide into 5 blocks"),

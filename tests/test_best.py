@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from benchmarks.plain_best import PLAIN_BEST
 from optimizers import Clock, Group, Newton, Power, Recipe, Soap, Span, Step, bases, build_optimizer, load_recipe
-from optimizers.changes import apply_changes
+from optimizers.changes import apply_changes, with_dependants
 from optimizers.keys import list_entries
 from optimizers.stages import shampoo
 from speedrun.attempts.sweep import ablations
@@ -183,7 +183,7 @@ def test_every_idea_of_frontier_can_be_left_out_and_matters_in_a_short_run():
     )
     assert len(stages) == 19
     for (change,) in ablations(recipe, sorted(stages)):
-        without = outcome(apply_changes(recipe, [change]))
+        without = outcome(apply_changes(recipe, with_dependants(recipe, [change])))
         assert without.isfinite().all() and not without.equal(whole), change
 
 

@@ -24,7 +24,7 @@ def test_every_listed_number_can_be_set_and_nothing_else_moves(name):
     listing = speedrun("recipes", name)[1]
     for key, value in settings(load_recipe(name)).items():
         assert f"  {key} " in listing
-        if is_number(value):
+        if is_number(value) and key != "steps":
             new = value + 1 if isinstance(value, int) else value * 0.5
             assert changed(name, f"{key}={new!r}") == {key: new}
 
@@ -40,6 +40,10 @@ def test_every_listed_number_can_be_set_and_nothing_else_moves(name):
         ("muon", "init=default_init", {"init": default_init}),
         ("muon", "hidden.Decay=off", {"hidden.Decay.rate": "gone"}),
         ("muon", "Aspect=Floor(0.3)", {"hidden.Floor.share": 0.3}),
+        ("muon", "steps=3000", {"steps": 3000}),
+        ("contra-soft", "steps=3000", {"steps": 3000, "scored_at": 2990}),
+        ("contra-soft", "steps=6080", {"steps": 6080, "scored_at": 6060}),
+        ("frontier", "steps*=2", {"steps": 4900, "scored_at": 4860, "validated_finely_from": 4800}),
         ("contra", "nor_muon.beta=0.9", {"hidden.NorMuon.beta": 0.9}),
         ("contra-soft", "v.Soap.floor=None", {"hidden.attn.v.Soap.floor": None}),
         ("contra-soft", "period*=2", {"hidden.mlp.Soap.period": 20, "hidden.attn.v.Soap.period": 20}),
@@ -47,6 +51,11 @@ def test_every_listed_number_can_be_set_and_nothing_else_moves(name):
 )
 def test_short_keys_and_kinds_of_value(name, change, wanted):
     assert changed(name, change) == wanted
+
+
+def test_a_step_that_is_given_stays_whatever_the_order():
+    for changes in (["scored_at=5000", "steps=6000"], ["steps=6000", "scored_at=5000"]):
+        assert changed("contra-soft", *changes) == {"steps": 6000, "scored_at": 5000}
 
 
 def test_a_key_with_two_meanings_is_refused():
@@ -88,6 +97,21 @@ def test_a_setting_can_become_a_schedule_and_shared_groups_stay_shared():
         ("count=2.5", "whole number"),
         ("Aspect=0", "takes a stage or off"),
         ("init*=2", "cannot be multiplied"),
+        ("hidden.lr=10^-3", "Write a power with **"),
+        ("momentum=Ramp(0.8, 0.9, end=10^3)", "Write a power with **"),
+        ("hidden.lr.peak=-0.02", "must not be negative"),
+        ("hidden.lr=Ramp(0.02, -0.001, end=3250)", "is -0.000993538 at step 3249"),
+        ("hidden.lr*=-1", "must not be negative"),
+        ("eps=-1e-8", "eps must be at least 0"),
+        ("momentum=Ramp(0.85, 95, end=300)", "is 95 at step 3249"),
+        ("momentum=Switch(0.9, -0.9, at_step=3000)", "below 1"),
+        ("momentum=Switch(0.9, 'a', at_step=3000)", "gives no number at step 3000"),
+        ("scored_at=(1,2)", "takes a number"),
+        ("scored_at=2.5", "whole number"),
+        ("validated_finely_from=-5", "whole number"),
+        ("steps=0", "whole number"),
+        ("Aspect=Soap(period=2, floor=-1)", "floor must be at least 0"),
+        ("Aspect=Knots(5)", "is not one"),
     ],
 )
 def test_refused(change, message):

@@ -30,9 +30,11 @@ def test_from_text_to_a_log_in_another_directory(tmp_path):
     (home := tmp_path / "mes données").mkdir()
     (home / "book.txt").write_text((ROOT / "train_gpt.py").read_text() * 3)
     assert not run(*SPEEDRUN, "data", "tokenize", "book.txt", "--out=s h", "--tokenizer=bytes", cwd=home).returncode
+    for name in ("train_gpt.py", "sample_gpt.py", "optimizers.py"):  # as in an attempt's folder, or another clone
+        (home / name).write_text("print('not ours')")
     options = ["--device=cpu", "--data", "s h", "--steps=4", "--seed=3", "--recipe=muon"]
     done = run(*SPEEDRUN, "train", "--nproc-per-node=2", *options, cwd=home)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "not ours" not in done.stdout, done.stderr
     [log] = home.glob("logs/*.txt")
     losses = logged_losses(log)
     assert done.stdout.splitlines()[-2:] == [f"Final validation loss: {losses[4]:.5f}", f"Log: logs/{log.name}"]

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -87,7 +87,7 @@ def test_only_track3_on_all_of_fineweb_in_bf16_is_the_benchmark(tmp_path):
     found = find_shards(tmp_path, 190, track3)
     assert (found.val_tokens, found.vocab_size, track3.batch_tokens) == (10_485_760, 50304, 524288)
     assert [len(shard) for shard in found.data.open_shards()] == [10**8] * 2
-    plan = replace(PLAN, preset="track3", data=found.data, bf16=True)
+    plan = replace(PLAN, **asdict(track3) | found._asdict() | {"steps": 190}, preset="track3", bf16=True)
     assert plan.departures() == []
     assert replace(plan, bf16=False).departures() == ["the activations are not bf16"]
     assert replace(plan, data=PLAN.data).departures() == ["the data is not FineWeb"]

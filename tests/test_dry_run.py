@@ -30,7 +30,6 @@ CALLS = [0]
 class Idea(Stage):
 {}
 
-{}
 RECIPE = Recipe(steps=30, init=default_init, groups={{"*": Group([Idea()], lr=0.01)}})
 """
 
@@ -49,8 +48,8 @@ def dry_run(tmp_path):
     return run
 
 
-def idea(tmp_path, stage="    pass", more=""):
-    (tmp_path / "idea.py").write_text(IDEA.format(stage, more))
+def idea(tmp_path, stage="    def direction(self, update, step):\n        return update / 2"):
+    (tmp_path / "idea.py").write_text(IDEA.format(stage))
     return "--recipe=idea.py"
 
 

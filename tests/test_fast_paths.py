@@ -9,7 +9,6 @@ from helpers import distance, on_ranks, run, toy_batch, toy_model, weights_of
 from torch.testing import assert_close
 
 import train_gpt
-from benchmarks.baseline import plain_loss
 from benchmarks.contenders import Ours, baseline_for, batches_of, made_up_plan
 from benchmarks.counts import META, count_step, made, pretended
 from benchmarks.report.accuracy import stir
@@ -17,6 +16,7 @@ from benchmarks.timing import newton_over_muon, settled
 from optimizers import build_optimizer
 from optimizers.engine import layout
 from speedrun import cross_entropy
+from speedrun.reference import plain_loss
 
 CPU = torch.device("cpu")
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.contenders import made_up_plan
+from benchmarks.dry_run import telling_ranks
 from benchmarks.null_gpu.findings import judge_tour, report_text
 from benchmarks.null_gpu.timeline import Wait, read_trace
-from benchmarks.null_gpu.tour import Kind, kinds_of_step, telling_ranks
 from optimizers.engine.layout import plan_stacks
+from optimizers.rare_work import Kind, kinds_of_step
 from train_gpt import build_model
 
 TEN_MS = "triton k 3e10"  # at 3 TB/s
@@ -69,7 +70,7 @@ def test_waiting_for_an_earlier_steps_event_is_no_stall(tmp_path):
 )
 def test_the_verdict(tmp_path, lines, may_wait, fault):
     trace = simulated(tmp_path, "0 0 mark warm-up 1 0", *lines)
-    report = judge_tour([Kind([0, 1], (), may_wait)], [trace])
+    report = judge_tour([Kind([0, 1], ("Idea.prepare",) * may_wait)], [trace])
     assert len(report["faults"]) == bool(fault)
     assert (fault or "OK") in report_text(report, kernels=True).splitlines()[-1]
 
@@ -80,7 +81,7 @@ def test_the_mean_step_weighs_each_kind_by_its_count_and_takes_the_slowest_rank(
             tmp_path, "0 0 mark warm-up 1 0", *(x for n in kernels for x in [*[f"0 0 {TEN_MS}"] * n, MARK])
         )
 
-    report = judge_tour([Kind([0, 1, 2], (), False), Kind([3], (), False)], [rank(1, 6), rank(2, 1)])
+    report = judge_tour([Kind([0, 1, 2], ()), Kind([3], ())], [rank(1, 6), rank(2, 1)])
     assert report["estimated"]["step_ms"] == pytest.approx((3 * 20 + 60) / 4, abs=0.1)
 
 
@@ -94,7 +95,8 @@ def test_the_mean_step_weighs_each_kind_by_its_count_and_takes_the_slowest_rank(
     ],
 )
 def test_every_step_is_of_one_kind(recipe, first_steps):
-    kinds = kinds_of_step(plan := made_up_plan(recipe, "track3", "cuda", compiled=True))
+    plan = made_up_plan(recipe, "track3", "cuda", compiled=True)
+    kinds = kinds_of_step(plan.recipe, plan.steps)
     assert [kind.steps[0] for kind in kinds] == first_steps
     assert sorted(t for kind in kinds for t in kind.steps) == list(range(plan.steps))
 

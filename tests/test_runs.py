@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -16,7 +17,8 @@ from helpers import Started, logged_losses, speedrun, toy_batch, toy_model, writ
 
 import sample_gpt
 import train_gpt
-from speedrun import checkpoints, presets
+from speedrun import checkpoints, identity, presets, supervisor
+from speedrun.bundling import script
 from speedrun.logs.reading import read_runs
 from speedrun.memory import fitted_to_gpus
 from speedrun.options import trainer_parser
@@ -203,11 +205,108 @@ def test_what_differs_or_is_damaged_is_refused_and_nothing_is_lost(home):
     assert "more than tensors" in refusal("--resume") and not (home / "was-run").exists()
 
 
+OWN_RECIPE = """
+import json, os
+from dataclasses import dataclass
+from optimizers import *
+from own_helper import shrunk
+CONFIG = json.load(open("config.json"))
+
+@dataclass(frozen=True)
+class Mine(Stage):
+    gains: list
+    def direction(self, update, step):
+        return shrunk(update) * self.gains[0] * CONFIG
+
+stages = [Adam(0.8, 0.9), Mine([float(os.getenv("GAIN", 3))]), Decay(0.1)]
+RECIPE = Recipe(steps=4, init=default_init, groups={"*": Group(stages[:: int(os.getenv("ORDER", 1))], lr=0.01)})
+"""
+
+
+def edit_the_library(release=None):
+    read = script.read_module
+    script.read_module = lambda name, text: read(name, text.replace("RMS_EPS = 2.0**-23", "RMS_EPS = 2.0**-22"))
+    identity.RELEASE = supervisor.RELEASE = release or identity.RELEASE
+
+
+def test_a_resumed_run_has_the_same_stages_settings_code_and_files(home):
+    def resumed(*more, status=2, **options):
+        return finish(
+            home, "--recipe=idea.py", "--steps=7", *SAVING, "--resume", *more, status=status, ranks=1, **options
+        )
+
+    files = {"idea.py": OWN_RECIPE, "own_helper.py": "def shrunk(x):\n    return x / 2", "config.json": "1"}
+    for name, text in files.items():
+        (home / name).write_text(text)
+    resumed(off := "--set=Decay=off", status=0)
+    assert "was Adam → Mine and is Adam → Mine → Decay" in resumed()
+    assert "was Adam → Mine and is Mine → Adam" in resumed(off, ORDER="-1")
+    assert "Mine.gains was [3.0] and is [5.0]" in resumed(off, GAIN="5")
+    for name, text in (("own_helper.py", "def shrunk(x):\n    return x / 33"), ("config.json", "2")):
+        (home / name).write_text(text)
+        assert f"{name.removesuffix('.py')} was" in resumed(off)
+        (home / name).write_text(files[name] + "  # a comment" * name.endswith(".py"))
+    assert "the module train_gpt has been edited" in resumed(off, prepare=edit_the_library)
+    for name in ("saved/step-000007.pt", "saved/weights.pt", *home.glob("logs/*")):
+        (home / name).unlink()
+    resumed(off, status=0, prepare=partial(edit_the_library, "9.0"))
+    assert "after step 5 by release 9.0" in speedrun("verify", home / "logs")[1]
+
+
+def test_a_finished_run_is_never_replaced(home):
+    def files():
+        return {path: path.read_bytes() for path in (*home.glob("*.pt"), *home.glob("saved/w*"), *home.glob("logs/*"))}
+
+    def run(*more, status=2):
+        return finish(home, "--recipe=muon", "--steps=7", "--seed=1", *SAVING, *more, status=status, ranks=1)
+
+    (home / "mine.pt").write_text("precious")
+    assert "mine.pt exists" in run("--resume", "--save-weights=mine.pt")
+    run("--resume", status=0)
+    before, weights = files(), outcome(home)
+    assert "left as it is" in run("--resume", "--save-weights=mine.pt")
+    next(home.glob("mine-*.pt")).unlink()
+    for name in ("step-000007.pt", "weights.pt"):
+        (home / "saved" / name).unlink()
+    run("--resume", status=0)  # the last steps are taken again, for the weights alone
+    torch.testing.assert_close(outcome(home), weights, rtol=0, atol=0)
+    before |= {(path := home / "saved/weights.pt"): path.read_bytes()}
+    for checkpoint in home.glob("saved/step-*.pt"):
+        checkpoint.unlink()
+    assert "finished already" in run("--resume", status=0)
+    assert "weights.pt exists" in run("--recipe=adamw")
+    assert "no checkpoint is left" in run("--resume", "--save-weights=other.pt")
+    (home / "saved/run.json").unlink()
+    assert "weights.pt exists" in run("--recipe=adamw", "--resume")
+    assert files() == before
+
+
+def leave_no_room():
+    def save(*arguments, save=checkpoints.save_tensors):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9000, resource.RLIM_INFINITY))
+        try:
+            save(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+    supervisor.save_tensors = save
+
+
+def test_a_full_disk_at_the_last_save_is_explained_and_the_weights_can_be_had_later(home, unbroken):
+    said = finish(home, *NEWTON, *SAVING, "--seed=1", prepare=leave_no_room, status=2)
+    assert "weights.pt could not be written" in said and "too large" in said and "--resume" in said
+    finish(home, *NEWTON, *SAVING, "--resume")
+    torch.testing.assert_close(outcome(home), unbroken[1], rtol=0, atol=0)
+
+
 def test_a_run_that_diverges_keeps_its_last_checkpoint(home):
     arguments = ["--recipe=muon", "--steps=9", "--set=hidden.lr=1e38", "--checkpoint-dir=saved", "--checkpoint-every=1"]
     assert "so the run has stopped" in finish(home, *arguments, status=1)
     for path in home.glob("saved/step-*.pt"):
         assert all(weight.isfinite().all() for weight in torch.load(path)["model"].values())
+    first = next(home.glob("logs/*")).read_text()
+    finish(home, *arguments, "--resume", status=1)
+    assert [path.read_text() for path in home.glob("logs/.*")] == [first]
 
 
 def test_the_final_weights_have_the_logged_loss_and_give_text(unbroken, monkeypatch, capfd):

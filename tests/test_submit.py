@@ -16,7 +16,9 @@ from speedrun.options import trainer_parser
 from speedrun.planning import plan_elsewhere
 from speedrun.runlog import log_header
 
-PLAN = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"]))
+PLAN = replace(
+    plan_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"])), benchmark_model=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +81,13 @@ def edit(names, old, new):
         (lambda: edit("seed-*.txt", " seq_len=1024 ", " seq_len=2048 "), "seq_len is 2048, not 1024"),
         (lambda: edit("seed-2.txt", "val_loss:3.27700", "val_loss:3.28500"), "margin is 0.00231"),
         (lambda: edit("seed-2.txt", "step:500/500", "stop"), "have no val_loss at step 500"),
-        (lambda: edit("attempt.json", '"format": 1', '"format": 2'), "has format 2"),
+        (lambda: edit("attempt.json", '"format": 2', '"format": 3'), "has format 3"),
+        (lambda: edit("attempt.json", "   1,\n   2\n", "   1\n"), "seed 2 was started"),
+        (lambda: edit("attempt.json", '"2": 1', '"2": 2'), "has been edited"),
+        (
+            lambda: edit("seed-*.txt", " benchmark_model=True log", " benchmark_model=False log"),
+            "benchmark's loss and gradients",
+        ),
         (lambda: edit("attempt.json", '"rounds"', '"sounds"'), "not as `speedrun attempt` wrote it"),
     ],
 )

@@ -1,16 +1,22 @@
 """From users' files to shards."""
 
+import bz2
+import csv
 import gzip
+import io
+import itertools
 import json
 import lzma
 import random
 import re
 import sys
+import tarfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tiktoken
-from helpers import read_shard, run
+from helpers import read_shard, run, speedrun
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from speedrun import documents, tokenizing
@@ -20,6 +26,22 @@ from speedrun.shards import list_shards, read_vocabulary
 
 TEXTS = ["Naïve café — 日本語 🙂\n\n\nafter blank lines\u2028too", "a literal <|endoftext|> stays", "last\n"]
 JSON_LINES = "".join(json.dumps({"text": text, "id": 1}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+
+
+def table(texts, dialect="excel"):
+    csv.writer(text := io.StringIO(), dialect).writerows([("id", "text"), *enumerate(texts)])
+    return text.getvalue().encode()
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=2)
+    return file.getvalue()
+
+
+def archive():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("book.txt"))
+    return file.getvalue()
 
 
 def read_split(folder, split):
@@ -46,6 +68,14 @@ def tokenize(folder, name, content):
         ("Données 2.JSONL.XZ", lzma.compress(JSON_LINES)),
         ("windows.jsonl", b"\xef\xbb\xbf" + JSON_LINES.replace(b"\n", b"\r\n")),
         ("gaps.ndjson", b'\n{"text": ""}\n  \n{"text": " \\n"}\n' + JSON_LINES.rstrip()),
+        ("docs.jsonl.00", JSON_LINES),
+        ("dump.txt", JSON_LINES),
+        ("part-0001", gzip.compress(JSON_LINES, mtime=0)),
+        ("a.jsonl.bz2", bz2.compress(JSON_LINES)),
+        ("a.csv", table(TEXTS)),
+        ("a.TSV", b"\xef\xbb\xbf" + table(TEXTS, "excel-tab")),
+        ("a.parquet", parquet(text=[*TEXTS, None, ""], id=[1] * 5)),
+        ("0000", parquet(text=TEXTS)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -71,6 +101,19 @@ def test_a_text_file_is_one_document(tmp_path, save):
         ("a.txt", "text".encode("utf-16"), "a.txt is not UTF-8"),
         ("a.txt.gz", b"plain", "a.txt.gz is damaged"),
         ("a.jsonl.xz", lzma.compress(JSON_LINES)[:-20], "a.jsonl.xz is damaged"),
+        ("a.txt", "text".encode("utf-16-le"), "but UTF-16"),
+        ("a.txt", "text".encode("utf-16-be"), "but UTF-16"),
+        ("a.txt", b"prose " * 20000 + b"\0", "NUL bytes"),
+        ("books.tar.gz", archive(), "a tar archive"),
+        ("books", archive(), "a tar archive"),
+        ("a.docx", b"PK\3\4", "a zip archive"),
+        ("a.txt", json.dumps([{"text": "x"}], indent=1).encode(), "line 1: not JSON"),
+        ("a.jsonl.01", JSON_LINES[5:], "line 1: not JSON"),
+        ("xab", JSON_LINES[5:], "line 1: not JSON"),
+        ("a.csv", b"id,body\n1,x", "--field, one of 'id', 'body'"),
+        ("a.csv", b"text\none, two", "line 2: it does not have one value"),
+        ("a.parquet", parquet(body=["x"], text=[1]), "--field, one of 'body'"),
+        ("a.parquet", parquet(text=TEXTS)[:-9], "a.parquet is damaged"),
         ("a.txt", b" \n", "too little text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -79,6 +122,58 @@ def test_a_bad_file_is_named_and_leaves_no_shard(tmp_path, name, content, messag
     with pytest.raises(Refusal, match=message):
         tokenize(tmp_path, name, content)
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "texts"),
+    [
+        (JSON_LINES, ["--format=text"], [JSON_LINES.decode()]),
+        (JSON_LINES.replace(b'"text"', b'"body"'), ["--field=body"], TEXTS),
+        (parquet(body=TEXTS), ["--field=body"], TEXTS),
+        (table(TEXTS), ["--format=csv"], TEXTS),
+    ],
+    ids=["text", "jsonl", "parquet", "csv"],
+)
+def test_the_format_and_the_field_can_be_given(tmp_path, content, options, texts):
+    (tmp_path / "a").write_bytes(content)
+    assert speedrun("data", "tokenize", tmp_path / "a", "--out", tmp_path / "o", "--tokenizer=bytes", *options)[0] == 0
+    assert [*read_split(tmp_path / "o", "train"), *read_split(tmp_path / "o", "val")] == as_tokens(*texts)
+
+
+def prose(seed, words):
+    chance = random.Random(seed)
+    return " ".join("".join(chance.choices("etaoinshr", k=chance.randint(2, 7))) for _ in range(words))
+
+
+BOOK, OTHER_BOOK, LICENCE = prose(0, 60_000), prose(1, 9000), prose(2, 200)
+NOTES = [prose(seed, 3 + seed % 90) for seed in range(3, 600)]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "leaks"),
+    [
+        ([BOOK, OTHER_BOOK], [OTHER_BOOK], True),
+        ([BOOK + OTHER_BOOK], [OTHER_BOOK], True),
+        ([BOOK], [BOOK[1001:9000]], True),
+        (NOTES[:500], NOTES[:484:-1], True),
+        (NOTES[:500], NOTES[480:], True),
+        ([BOOK, BOOK], [], True),
+        (NOTES * 2, [], True),
+        ([BOOK], [OTHER_BOOK], False),
+        (NOTES[:500], NOTES[500:], False),
+        ([LICENCE + note for note in NOTES[:500]], [LICENCE + note for note in NOTES[500:]], False),
+        ([OTHER_BOOK * 3], [], False),
+    ],
+    ids=itertools.count(),
+)
+def test_validation_text_that_is_in_the_training_text_is_refused(tmp_path, train, val, leaks):
+    for name, texts in (("train", train), ("val", val)):
+        (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    command = ["data", "tokenize", tmp_path / "train", "--out", tmp_path / "o", "--tokenizer=bytes"]
+    status, _, said = speedrun(*command, *["--val", tmp_path / "val"] * bool(val))
+    assert (status, "also in the training text" in said) == (2 * leaks, leaks)
+    if leaks:
+        assert speedrun(*command, *["--val", tmp_path / "val"] * bool(val), "--allow-overlap")[0] == 0
 
 
 def test_shards_are_never_overwritten_and_validation_is_never_trained_on(tmp_path):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from speedrun.catalogue import ROOT
 from speedrun.machine import check_compiler
 from speedrun.refusal import Refusal
 
 CACHE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "null_gpu"
-ROOT = Path(__file__).resolve().parents[2]
 SOURCE = Path(__file__).with_name("stand_in.c")
 # Triton looks these up by name, so torch's libraries do not list them.
 DRIVER_CALLS = (

@@ -8,7 +8,6 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.null_gpu.device import mark, note, replace, stand_in, switch_on
+from speedrun.bundling.loading import LoadedScript
 from speedrun.sources import MadeUpText
 
 
@@ -27,21 +27,16 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def own_definition(script: Mapping[str, Any], name: str) -> Any:
-    """The bundler adds an underscore to a name of ours that the recipe file uses too."""
-    return script.get(f"{name}_") or script[name]
-
-
 def take_tour(path: str, visits: list[int]) -> None:
     """Run the training loop of a script of ours on the steps `visits` only, each twice and then a validation.
 
     The interval "step" lies between the two backward passes. So it holds one update, one refresh and one set of passes.
     """
-    script = runpy.run_path(path)
-    plan = copy.copy(own_definition(script, "PLAN"))
+    script = LoadedScript(Path(path).read_text("utf-8"), path)
+    plan = copy.copy(script.PLAN)
     order = [t for t in visits for _ in range(2)]
 
-    class Guide(own_definition(script, "Monitor")):  # type: ignore[misc]
+    class Guide(script.Monitor):  # type: ignore[name-defined]
         def note_attention(self, backend: str) -> None:
             print(f"Attention: {backend}")  # whichever rank this is
 
@@ -74,8 +69,8 @@ def take_tour(path: str, visits: list[int]) -> None:
                 self.go_to(step)
 
     vars(plan).update(data=MadeUpText(plan.vocab_size, plan.batch_tokens), val_tokens=plan.batch_tokens)
-    with own_definition(script, "process_group")(plan.device) as device:
-        own_definition(script, "train")(plan, device, Guide(plan, device, ""))
+    with script.process_group(plan.device) as device:
+        script.train(plan, device, Guide(plan, device, ""))
 
 
 def follow(path: str, steps: int, passes: int) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.baseline import plain_loss
 from benchmarks.contenders import Contender, Ours, baseline_for, batches_of
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from benchmarks.report.setting import Bench
@@ -18,6 +17,7 @@ from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
 from optimizers.classes.batch import direct
 from optimizers.covariance import input_sums
 from optimizers.engine.bucket import compiled_by_shape
+from speedrun.reference import plain_loss
 
 
 def error(found: Tensor, wanted: Tensor) -> float:

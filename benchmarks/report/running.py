@@ -16,12 +16,12 @@ import torch
 
 from benchmarks.contenders import Ours, batches_of
 from benchmarks.null_gpu.device import count_graphs
-from benchmarks.null_gpu.tour import kinds_of_step
 from benchmarks.report.setting import Bench
 from benchmarks.tables import timing_lines
 from benchmarks.timing import time_one, whole_steps
 from optimizers.changes import apply_changes
 from optimizers.engine.background import REFRESH_THREAD
+from optimizers.rare_work import kinds_of_step
 from speedrun.attention import BACKEND_NAMES, attention_on_offer, use_attention
 from speedrun.bundling.script import write_script
 from speedrun.logs.reading import read_runs
@@ -74,7 +74,7 @@ def check_waits(bench: Bench) -> Iterator[str]:
         ours = Ours(plan := replace(bench.short_plan(recipe), compiled=False), bench.device)
         batches = batches_of(plan, bench.device)
         whole_steps(ours, batches, bench.device, 1)
-        for t in (kind.steps[-1] for kind in kinds_of_step(plan) if not kind.may_wait):
+        for t in (kind.steps[-1] for kind in kinds_of_step(plan.recipe, plan.steps) if not kind.may_wait):
             ours.skip_to(t)
             with noting_waits(bench.device) as places:
                 ours.backpropagate(next(batches))

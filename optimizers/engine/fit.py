@@ -18,7 +18,10 @@ def trial_device(side: int) -> str:
 def check_state(group: Group, weight: torch.Tensor) -> None:
     declared = set()
     for stage in group.stages:
-        for key, value in stage.init_state(widened(weight)).items():
+        state = stage.init_state(widened(weight))
+        if unknown := set(stage.narrow_state) - state.keys():
+            raise RecipeError(f"{type(stage).__name__}.narrow_state names {min(unknown)!r}, which is not its state")
+        for key, value in state.items():
             if key in declared:
                 raise RecipeError(f"two stages of one group both name their state {key!r}")
             declared.add(key)

@@ -48,10 +48,6 @@ class Stack:
     def shape(self) -> torch.Size:
         return torch.Size((len(self.pieces), *self.pieces[0].shape))
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.pieces[0].parameter.dtype
-
 
 def cut_rows(name: str, parameter: Tensor, parts: int) -> list[Piece]:
     height = math.ceil(len(parameter) / parts)

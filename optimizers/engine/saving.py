@@ -15,7 +15,7 @@ STATE_FORMAT = 1
 
 def outline_state(stack: Stack, shape: Iterable[int]) -> State:
     """The shapes and dtypes of the state of a stack like this one, on the meta device."""
-    return initial_state(stack.group.stages, torch.empty(*shape, dtype=stack.dtype, device="meta"))
+    return initial_state(stack.group.stages, torch.empty(*shape, dtype=stack.pieces[0].parameter.dtype, device="meta"))
 
 
 def outline_by_name(stacks: Iterable[Stack]) -> dict[str, State]:
@@ -23,7 +23,7 @@ def outline_by_name(stacks: Iterable[Stack]) -> dict[str, State]:
     by_name = {}
     for stack in stacks:
         for piece in stack.pieces:
-            kind = (stack.group, stack.dtype, shape := torch.atleast_2d(piece.parameter).shape)
+            kind = (stack.group, piece.parameter.dtype, shape := torch.atleast_2d(piece.parameter).shape)
             if kind not in outlines:
                 outlines[kind] = {key: value[0] for key, value in outline_state(stack, (1, *shape)).items()}
             by_name[piece.name] = outlines[kind]

@@ -4,6 +4,8 @@ import difflib
 import importlib
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_tb
@@ -11,6 +13,7 @@ from types import ModuleType
 
 from optimizers.checks import RecipeError
 from optimizers.recipe import Recipe
+from optimizers.seeding import seeded
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,18 @@ def recipe_module_name(path: Path) -> str:
     return f"recipe_{zlib.crc32(bytes(path.resolve())):08x}"
 
 
+@contextmanager
+def neighbours_of(path: Path) -> Iterator[None]:
+    """Let a file import the modules beside it, and those in the working directory, but in place of no others."""
+    folders = [str(path.resolve().parent), str(Path.cwd())]
+    sys.path += folders
+    try:
+        yield
+    finally:
+        for folder in folders:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
 def load_recipe_file(path: Path) -> Recipe:
     if not path.is_file():
         raise RecipeError(f"the recipe file {path} does not exist")
@@ -60,7 +75,8 @@ def load_recipe_file(path: Path) -> Recipe:
     sys.modules[name] = module = ModuleType(name)
     module.__file__ = str(path)
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        with neighbours_of(path), seeded(0):  # so that all ranks load the same settings, even drawn ones
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
         where = f", line {lines[-1]}" if lines else ""

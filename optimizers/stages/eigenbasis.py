@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from optimizers.bases import descending_eigenvectors
-from optimizers.checks import check_counts, check_decay_rates
+from optimizers.checks import check_counts, check_decay_rates, check_not_negative
 from optimizers.matrices import frobenius, gram, identities
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step, when
+from optimizers.stages.soap import Soap
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,6 @@ class Anneal(Stage):
 
     In SOAP's bases, entry ij is multiplied by ρ^(power · σᵢⱼ), and then ‖U‖ is restored. ρ = max(heat, floor), and
     σᵢⱼ is the z-score, within ±2, of ln (QᵀLQ)ᵢᵢ + ln (QᵀRQ)ⱼⱼ, for slow means L of GGᵀ and R of GᵀG.
-    With no `Soap` before it, it does nothing.
     """
 
     heat: Setting  # the rate, as a share of its peak
@@ -28,9 +28,11 @@ class Anneal(Stage):
     during: Setting = 1
 
     branches_on = ("during",)
+    needs = (Soap,)
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta)
+        check_not_negative(self, heat=self.heat, floor=self.floor)
 
     def init_state(self, weight: Tensor) -> State:
         count, rows, columns = weight.shape

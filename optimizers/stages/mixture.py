@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from optimizers.backends import NS12, Iteration, open_space
+from optimizers.checks import check_not_negative
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, Step
 
@@ -23,6 +24,7 @@ class Mixture(Stage):
     eps: float = 1e-15
 
     def __post_init__(self) -> None:
+        check_not_negative(self, eps=self.eps)
         if self.weights:
             self.iteration.check_weights(self.weights)
 

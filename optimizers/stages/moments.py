@@ -6,15 +6,15 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_choice, check_decay_rates
+from optimizers.checks import check_choice, check_decay_rates, check_not_negative
 from optimizers.matrices import Norm, measure, ratio
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step, when
 
 
 @dataclass(frozen=True)
-class Nesterov(Stage):
-    """B ← lerp(B, G, 1 − μ), then lerp(G, B, μ)."""
+class Momentum(Stage):
+    """B ← lerp(B, G, 1 − μ), then B itself."""
 
     momentum: Setting = 0.95
 
@@ -27,16 +27,16 @@ class Nesterov(Stage):
         return {"momentum": torch.zeros_like(weight)}
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        step.notes["momentum"] = self.momentum
-        return update.lerp(step.state["momentum"].lerp_(update, 1 - self.momentum), self.momentum)
+        return step.state["momentum"].lerp_(update, 1 - self.momentum).clone()
 
 
 @dataclass(frozen=True)
-class Momentum(Nesterov):
-    """B ← lerp(B, G, 1 − μ), then B itself."""
+class Nesterov(Momentum):
+    """B ← lerp(B, G, 1 − μ), then lerp(G, B, μ)."""
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        return step.state["momentum"].lerp_(update, 1 - self.momentum).clone()
+        step.notes["momentum"] = self.momentum
+        return update.lerp(step.state["momentum"].lerp_(update, 1 - self.momentum), self.momentum)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SummedNesterov(Nesterov):
 class TwoMemories(Stage):
     """In Nesterov's sum, replace B by lerp(S, F, fast_share), for a fast and a slow mean of G (@orange4664).
 
-    Both start from B. With no `Nesterov` before it, it does nothing.
+    Both start from B.
     """
 
     fast: Setting
@@ -60,6 +60,7 @@ class TwoMemories(Stage):
     during: Setting = 1
 
     rowwise = True
+    needs = (Nesterov,)
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.fast, self.slow)
@@ -98,6 +99,7 @@ class Adam(Stage):
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta1, self.beta2)
+        check_not_negative(self, eps=self.eps)
 
     def init_state(self, weight: Tensor) -> State:
         moments = {key: torch.zeros_like(weight) for key in ("mean", "square")}
@@ -120,6 +122,7 @@ class RoundedMoments(Stage):
     during: Setting = 1
 
     rowwise = True
+    needs = (Adam,)
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         for key in ("mean", "square") if "mean" in step.state else ():

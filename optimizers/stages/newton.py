@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimizers.checks import RecipeError, check_counts, check_decay_rates
+from optimizers.checks import RecipeError, check_counts, check_decay_rates, check_not_negative
 from optimizers.covariance import InputCovariance
 from optimizers.matrices import identities
 from optimizers.schedules import Setting
@@ -30,6 +30,7 @@ class Newton(Stage):
     def __post_init__(self) -> None:
         check_counts(period=self.period, blocks=self.blocks)
         check_decay_rates(self, self.beta)
+        check_not_negative(self, ridge=self.ridge)
 
     def init_state(self, weight: Tensor) -> State:
         count, _, inputs = weight.shape

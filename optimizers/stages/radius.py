@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from optimizers.checks import check_decay_rates
+from optimizers.checks import check_decay_rates, check_not_negative
 from optimizers.matrices import frobenius, inner, row_norms
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step, when
@@ -32,6 +32,9 @@ class RowFloor(Stage):
     share: Setting
 
     rowwise = True
+
+    def __post_init__(self) -> None:
+        check_not_negative(self, share=self.share)
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         wanted = self.share * at_least_tiny(row_norms(step.weight))
@@ -79,6 +82,7 @@ class RowGains(Stage):
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta)
+        check_not_negative(self, rate=self.rate)
 
     def init_state(self, weight: Tensor) -> State:
         return {key: weight.new_zeros(*weight.shape[:2], 1) for key in ("gain_mean", "gain_square", "gain_mass")}

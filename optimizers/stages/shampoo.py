@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_counts, check_decay_rates
+from optimizers.checks import check_counts, check_decay_rates, check_not_negative
 from optimizers.matrices import frobenius, identities, lerp_to_gram_, off_zero
 from optimizers.schedules import Schedule, Setting
 from optimizers.stage import Backend, Stage, State, Step
@@ -70,25 +70,6 @@ def inverse_fourth_root(square: Tensor, x: Tensor, rounds: int, damping: Setting
 
 
 @dataclass(frozen=True)
-class Residual(Stage):
-    """Note T = D/(1 − μ + μκ) − share · G for `Shampoo`, where κ ← lerp(κ, 1, 1 − μ) corrects the momentum's bias.
-
-    It goes after the momentum, which made D. `Soap` and `TrustGate` map T as they map D.
-    """
-
-    share: Setting = 0.375
-
-    def init_state(self, weight: Tensor) -> State:
-        return {"momentum_mass": weight.new_zeros(len(weight), 1, 1)}
-
-    def direction(self, update: Tensor, step: Step) -> Tensor:
-        momentum = step.notes.get("momentum", 0)
-        mass = step.state["momentum_mass"].mul_(momentum).add_(1 - momentum)
-        step.notes["residual"] = update / (1 - momentum + momentum * mass).clamp(min=1e-20) - self.share * step.grad
-        return update
-
-
-@dataclass(frozen=True)
 class Shampoo(Stage):
     """L^(−1/4)·D·R^(−1/4), rescaled to the norm sqrt(out), where L = mean(TTᵀ) and R = mean(TᵀT).
 
@@ -104,7 +85,8 @@ class Shampoo(Stage):
 
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta)
-        check_counts(rounds=1 if isinstance(self.rounds, Schedule) else self.rounds)
+        check_not_negative(self, damping=self.damping)
+        check_counts(rounds=1 if isinstance(self.rounds, Schedule) else round(self.rounds))
 
     def init_state(self, weight: Tensor) -> State:
         count, rows, columns = weight.shape
@@ -119,3 +101,24 @@ class Shampoo(Stage):
             lerp_to_gram_(step.state[key], side, 1 - self.beta)
             update = inverse_fourth_root(step.state[key], update, round(self.rounds), self.damping, step.backend).mT
         return update * (update.size(-2) ** 0.5 / frobenius(update).clamp(min=1e-20))
+
+
+@dataclass(frozen=True)
+class Residual(Stage):
+    """Note T = D/(1 − μ + μκ) − share · G for `Shampoo`, where κ ← lerp(κ, 1, 1 − μ) corrects the momentum's bias.
+
+    It goes after the momentum, which made D. `Soap` and `TrustGate` map T as they map D.
+    """
+
+    share: Setting = 0.375
+
+    feeds = (Shampoo,)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"momentum_mass": weight.new_zeros(len(weight), 1, 1)}
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        momentum = step.notes.get("momentum", 0)
+        mass = step.state["momentum_mass"].mul_(momentum).add_(1 - momentum)
+        step.notes["residual"] = update / (1 - momentum + momentum * mass).clamp(min=1e-20) - self.share * step.grad
+        return update

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from optimizers.checks import check_not_negative
 from optimizers.matrices import frobenius, ratio
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, Step
@@ -43,6 +44,9 @@ class Floor(Stage):
     """If ‖U‖ < share · ‖W‖, scale U up to that norm."""
 
     share: Setting
+
+    def __post_init__(self) -> None:
+        check_not_negative(self, share=self.share)
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         return update * ratio(self.share * frobenius(step.weight), frobenius(update)).clamp(min=1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from optimizers.bases import descending_eigenvectors, orthogonal_factor
-from optimizers.checks import check_counts, check_decay_rates
+from optimizers.checks import check_counts, check_decay_rates, check_not_negative
 from optimizers.matrices import SMALLEST_DIVISOR, lerp_to_gram_, schatten4
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step
@@ -32,6 +32,7 @@ class Soap(Stage):
     def __post_init__(self) -> None:
         check_counts(period=self.period)
         check_decay_rates(self, self.beta)
+        check_not_negative(self, floor=self.floor, least_size=self.least_size)
 
     def init_state(self, weight: Tensor) -> State:
         count, rows, columns = weight.shape

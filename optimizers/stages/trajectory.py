@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_decay_rates
+from optimizers.checks import RecipeError, check_decay_rates
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, State, Step, when
 
@@ -43,6 +43,10 @@ class TailAverage(Stage):
     during: Setting = 1
 
     rowwise = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.rate, int | float) and not 0 <= self.rate <= 1:
+            raise RecipeError(f"TailAverage.rate must be from 0 to 1, not {self.rate}")
 
     def init_state(self, weight: Tensor) -> State:
         return {"average": weight, "has_average": row_flags(weight)}
@@ -86,15 +90,13 @@ class Lookahead(Stage):
 
 @dataclass(frozen=True)
 class Anchor(Stage):
-    """Take the next gradient at W + reach · (W − A), and step from W (@jn2clark).
-
-    With no `TailAverage` to give A, it does nothing.
-    """
+    """Take the next gradient at W + reach · (W − A), and step from W (@jn2clark). A is the `TailAverage`."""
 
     reach: Setting
 
     rowwise = True
     narrow_state = ("anchored",)
+    needs = (TailAverage,)
 
     def init_state(self, weight: Tensor) -> State:
         return {"anchored": weight, "has_anchor": row_flags(weight)}

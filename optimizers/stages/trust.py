@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from optimizers.checks import check_not_negative
 from optimizers.matrices import frobenius, inner, schatten4
 from optimizers.schedules import Setting
 from optimizers.stage import Stage, Step, when
+from optimizers.stages.soap import Soap
 
 
 def cosine(x: Tensor, y: Tensor) -> Tensor:
@@ -16,7 +18,7 @@ def cosine(x: Tensor, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class TrustGate(Stage):
-    """lerp(M, N, g), rescaled to S(M), where SOAP made N of M. With no `Soap` before it, it does nothing.
+    """lerp(M, N, g), rescaled to S(M), where SOAP made N of M.
 
     g = clamp((cos(N, M) − 0.2)/0.8, 0, 1) · clamp(cos(N, G)/max(cos(M, G), 1e-8), 0, 1), kept from `floor` to `cap`.
     """
@@ -24,6 +26,11 @@ class TrustGate(Stage):
     floor: Setting
     cap: Setting
     during: Setting = 1
+
+    needs = (Soap,)
+
+    def __post_init__(self) -> None:
+        check_not_negative(self, floor=self.floor, cap=self.cap)
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         notes = step.notes

@@ -3,15 +3,16 @@
 import json
 import re
 import shlex
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from speedrun.disk import write_whole
 from speedrun.logs.format import fingerprint
 from speedrun.refusal import Refusal
 
-MANIFEST, ATTEMPT_FORMAT = "attempt.json", 1
+MANIFEST, ATTEMPT_FORMAT = "attempt.json", 2
 SCRIPT = "train_gpt.py"
 
 Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
@@ -20,6 +21,11 @@ Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
 def slug(text: str) -> str:
     """A file name that needs no quotes."""
     return re.sub(r"[^\w.=-]+", "_", text).strip("._-")[:60]
+
+
+def seal_of(saved: dict[str, Any]) -> str:
+    """It shows an edit by hand. It is no defence against a forger."""
+    return f"{zlib.crc32(json.dumps(json.loads(json.dumps(saved)), sort_keys=True).encode()):08x}"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -38,6 +44,11 @@ class Attempt:
     rounds: list[list[int]] = field(default_factory=list)  # the seeds, as they were planned and then added
     starts: dict[int, int] = field(default_factory=dict)  # how often each seed was started
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    # Format 1 lacks the rest.
+    inputs: dict[str, str] = field(default_factory=dict)  # other files that it reads: as it names them, and in full
+    checksums: list[str] = field(default_factory=list)  # of the data and of those files
+    results: dict[int, str] = field(default_factory=dict)  # a checksum of what each seed's log says
+    is_resumable: bool = False  # its checkpoints hold all its state
 
     @staticmethod
     def open(folder: Path) -> "Attempt":
@@ -45,18 +56,30 @@ class Attempt:
             raise Refusal(f"{folder} has no {MANIFEST}, so no seeds were planned there. `speedrun attempt` makes one.")
         try:
             saved = json.loads(path.read_bytes())
-            if (found := saved.pop("format")) != ATTEMPT_FORMAT:
-                raise Refusal(f"{path} has format {found}; this release reads format {ATTEMPT_FORMAT}.")
+            if (found := saved.pop("format")) not in (1, ATTEMPT_FORMAT):
+                raise Refusal(f"{path} has format {found}; this release reads formats 1 and {ATTEMPT_FORMAT}.")
+            is_sealed = found == 1 or saved.pop("seal") == seal_of(saved)
             saved["rounds"] = [[int(seed) for seed in seeds] for seeds in saved["rounds"]]
-            for key in ("starts", "outcomes"):
+            for key in saved.keys() & {"starts", "outcomes", "results"}:
                 saved[key] = {int(seed): value for seed, value in saved[key].items()}
-            return Attempt(folder=folder, **saved | {"ranks": int(saved["ranks"])})
+            this = Attempt(folder=folder, **saved | {"ranks": int(saved["ranks"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Refusal(f"{path} is not as `speedrun attempt` wrote it ({error!r}).") from None
+        if unplanned := this.seeds_seen() - set(this.seeds):
+            raise Refusal(f"seed {min(unplanned)} was started in {folder}, but is not among the seeds of {MANIFEST}.")
+        if not is_sealed or not this.seeds or this.seeds != list(range(this.seeds[0], this.seeds[-1] + 1)):
+            raise Refusal(f"{path} has been edited since `speedrun attempt` wrote it. Put it back as it was.")
+        return this
+
+    def seeds_seen(self) -> set[int]:
+        """Those of which the manifest or the work folder shows a start."""
+        tries = (re.fullmatch(r"seed-(\d+)-try-\d+", path.name) for path in self.work_folder.glob("*"))
+        return {*self.starts, *self.outcomes, *(int(found[1]) for found in tries if found)}
 
     def save(self) -> None:
         saved = {key: value for key, value in asdict(self).items() if key != "folder"}
-        write_whole(self.folder / MANIFEST, json.dumps({"format": ATTEMPT_FORMAT} | saved, indent=1) + "\n")
+        saved = {"format": ATTEMPT_FORMAT, **saved, "seal": seal_of(saved)}
+        write_whole(self.folder / MANIFEST, json.dumps(saved, indent=1) + "\n")
 
     @property
     def seeds(self) -> list[int]:
@@ -72,6 +95,9 @@ class Attempt:
     def try_folder(self, seed: int) -> Path:
         """Where the seed's latest start runs, or ran."""
         return self.work_folder / f"seed-{seed}-try-{self.starts[seed]}"
+
+    def checkpoint_folder(self, seed: int) -> Path:
+        return self.work_folder / f"seed-{seed}-checkpoint"
 
     def read_script(self) -> str:
         script = (self.folder / SCRIPT).read_text("utf-8-sig")

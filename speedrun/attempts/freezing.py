@@ -1,21 +1,31 @@
 """Make an attempt's folder, or open it again, before any run starts."""
 
+import sys
 from pathlib import Path
 
 from speedrun.attempts.folder import MANIFEST, SCRIPT, Attempt
+from speedrun.attempts.inputs import check_inputs
 from speedrun.bundling.script import portable, write_script
 from speedrun.catalogue import FINEWEB_FOLDER
 from speedrun.disk import write_whole
-from speedrun.logs.format import fingerprint, with_seed
+from speedrun.logs.format import NOT_THE_BENCHMARK, fingerprint, with_seed
 from speedrun.plan import Plan
+from speedrun.presets import BENCHMARK
 from speedrun.refusal import Refusal
 from speedrun.shards import fineweb_names
 from speedrun.sources import FineWeb, ShardFiles
+from speedrun.vetting import vet
 
 
 def describe(plan: Plan, folder: Path, ranks: int) -> tuple[Attempt, str]:
     """The attempt that this plan would be, and its script. Nothing is written yet."""
-    script, data, shards, linked = write_script(plan), plan.data, [], None
+    vetted = vet(plan)
+    script, data, shards, linked = write_script(plan := vetted.plan), plan.data, [], None
+    for name in vetted.inputs:
+        if ".." in Path(name).parts and not Path(name).is_absolute():
+            raise Refusal(f"the recipe reads {name}, but each run has a folder of its own. Give that file's full path.")
+    if plan.preset == BENCHMARK and plan.departures():
+        print(f"{NOT_THE_BENCHMARK}: {'; '.join(plan.departures())}.", file=sys.stderr)
     if isinstance(data, FineWeb | ShardFiles):
         names = fineweb_names(data.train_shards) if isinstance(data, FineWeb) else data.tokens
         shards = [str(data.folder.absolute() / name) for name in names]
@@ -32,6 +42,8 @@ def describe(plan: Plan, folder: Path, ranks: int) -> tuple[Attempt, str]:
         ranks=ranks,
         shards=shards,
         linked_data=linked,
+        inputs={name: str(Path(name).absolute()) for name in vetted.inputs},
+        is_resumable=vetted.is_resumable,
     )
     return attempt, script
 
@@ -60,6 +72,8 @@ def freeze(attempt: Attempt, script: str, count: int | None, first: int | None) 
                 f"Give a new --out, or go on with the frozen script: {earlier.command()}"
             )
         attempt.rounds, attempt.starts, attempt.outcomes = earlier.rounds, earlier.starts, earlier.outcomes
+        attempt.results, attempt.checksums = earlier.results, earlier.checksums
+        check_inputs(attempt)
     else:
         for path in folder.glob("[!.]*"):
             if not (path.name == SCRIPT and fingerprint(path.read_text("utf-8", "replace")) == attempt.fingerprint):

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from speedrun.attempts.folder import Attempt
-from speedrun.attempts.tries import ended_run
+from speedrun.attempts.results import check_logs, ended_run
 from speedrun.logs import rules
 from speedrun.logs.reading import Run
 from speedrun.logs.reports import TASK_SETTINGS, check_one_task, printable
@@ -48,11 +48,15 @@ def check_rankable(attempts: list[Attempt]) -> None:
         if attempt.outcomes.keys() != set(attempt.seeds):
             raise Refusal(f"{attempt.folder} has seeds yet to run. Go on with: {attempt.command()}")
         finished = [seed for seed in attempt.seeds if attempt.outcomes[seed] == "finished"]
-        if lost := [seed for seed in finished if not attempt.log(seed).exists()]:
-            raise Refusal(f"{attempt.log(lost[0])} is missing, and no run may be left out.")
+        check_logs(attempt)
         first_runs += [run for seed in finished[:1] if (run := ended_run(attempt, seed))]
     for run in first_runs:
         check_one_task(run, first_runs[0], (*TASK_SETTINGS, "data"))
+    for attempt in attempts:
+        # A longer run reads more shards, so those that both read are compared.
+        data = (one.checksums[: len(one.shards) or 1] for one in (attempt, attempts[0]))
+        if any(one != other for one, other in zip(*data, strict=False)):
+            raise Refusal(f"{attempt.folder} and {attempts[0].folder} were run on different data.")
 
 
 def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
@@ -67,6 +71,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
         difference, interval = rules.paired_difference(losses, baseline)
         rows.append({
             "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": not rows,
+            "steps": attempt.steps, "same_length": attempt.steps == attempts[0].steps,
             "step": attempt.scored_step, "n": len(attempt.seeds), "mean": mean, "mean_interval": mean_interval,
             "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses,
             "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
@@ -86,8 +91,8 @@ def difference_text(row: dict[str, Any]) -> str:
     if row["baseline"] or math.isnan(difference):
         return "baseline" if row["baseline"] else "the baseline failed"
     if interval is None:
-        return f"{difference:+.5f} (one seed)"
-    return f"{difference:+.5f} ± {interval:.5f} {rules.judge(difference, interval)}"
+        return f"{difference:+.5f} (one seed)" + ("" if row["same_length"] else " *")
+    return f"{difference:+.5f} ± {interval:.5f} {rules.judge(difference, interval) if row['same_length'] else '*'}"
 
 
 def reach_text(row: dict[str, Any]) -> str:
@@ -108,4 +113,12 @@ def ranking_text(rows: list[dict[str, Any]]) -> str:
     note = (
         f"± is a 95% t-interval over {rows[0]['n']} seeds, paired for differences, and not widened for many variants."
     )
+    [baseline] = [row for row in rows if row["baseline"]]
+    if others := sorted({row["steps"] for row in rows if not row["same_length"]}):
+        lines.append(
+            f"* Its runs differ in length from the baseline's ({', '.join(map(str, others))} steps against "
+            f"{baseline['steps']}), so its loss does not say which is better."
+        )
+    elif len({row["step"] for row in rows}) > 1:
+        lines.append("The variants are scored at different steps. --set scored_at=None scores each at its last.")
     return printable("\n".join([*lines, note] if rows[0]["n"] > 1 else lines))

@@ -3,7 +3,7 @@
 import re
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from speedrun.logs.evidence import gather, some_of
 from speedrun.logs.format import NOT_THE_BENCHMARK, SEED_MARK
 from speedrun.logs.reports import summary_line
 from speedrun.logs.result import Result, score
-from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal
 
 BENCHMARK_RESULTS = Path("track_3_optimization/results")
 OTHER_RESULTS = Path("not_the_benchmark")
 TABLE_HEAD = "| # | Steps | Evidence | Description | Date | Log | Contributors |\n| - | - | - | - | - | - | - |"
+
+MODEL_CHECKED = "Before the first run, the script's model gave the benchmark's loss and gradients on a fixed problem."
 
 RUN_SH = """#!/usr/bin/env bash
 # Repeat every seed. Start it at the top of the checkout; the logs go to ./logs. RANKS sets the number of ranks.
@@ -37,16 +38,6 @@ done
 def markdown(text: str) -> str:
     """The text as one line that Markdown shows as it is, in a table too."""
     return re.sub(r"([\\`*_\[\]<>|$~&#!])", r"\\\1", " ".join(text.split()))
-
-
-def departure_of(result: Result) -> str | None:
-    """What the logs say, or else what their settings show."""
-    fixed = {key: value for key, value in asdict(PRESETS[BENCHMARK]).items() if key not in ("steps", "micro_batch")}
-    fixed = {key: value for key, value in fixed.items() if not key.startswith("val_every")}
-    fixed |= {"data": "FineWeb", "vocab_size": 50304, "bf16": "True"}
-    settings = result.runs[0].settings
-    wrong = [f"{key} is {settings.get(key)}, not {value}" for key, value in fixed.items() if settings.get(key) != value]
-    return result.departure or (f"{some_of(wrong)}." if wrong else None)
 
 
 def checked_result(attempt: Attempt, step: int | None) -> Result:
@@ -80,7 +71,9 @@ class Record:
 
     @property
     def departure(self) -> str | None:
-        return departure_of(self.result)
+        return self.result.departure or (
+            None if self.result.runs[0].settings else "its logs do not give their settings."
+        )
 
     @property
     def place(self) -> Path:
@@ -137,9 +130,15 @@ class Record:
         added = f", and {' and then '.join(map(str, later))} added afterwards" if later else ""
         parts.append(
             f"Seeds: {first} planned before the first run{added}. None is left out. A seed with more than one start "
-            "was interrupted or crashed, and began again from step 0. Apart from its seed, each log starts with "
-            f"[{SCRIPT}]({SCRIPT}). `run.sh` repeats them all."
+            "was interrupted, crashed or lost its log. It began again, or its log says where it resumed. Apart from "
+            f"its seed, each log starts with [{SCRIPT}]({SCRIPT}). `run.sh` repeats them all."
         )
+        if (checked := result.runs[0].settings.get("benchmark_model")) != "False":
+            parts.append(MODEL_CHECKED if checked == "True" else "The script's model was not checked.")
+        if attempt.inputs:
+            read = zip(attempt.inputs, attempt.checksums[-len(attempt.inputs) :], strict=True)
+            files = ", ".join(f"{Path(name).name} (CRC-32 {checksum})" for name, checksum in read)
+            parts.append(f"The script also reads files that are not in this folder: {markdown(files)}.")
         return "\n\n".join(parts) + "\n"
 
     def write(self, records: Path) -> Path:

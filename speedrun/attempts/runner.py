@@ -5,12 +5,13 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
 from speedrun.attempts.folder import Attempt
+from speedrun.attempts.inputs import check_inputs
+from speedrun.attempts.results import check_logs
 from speedrun.attempts.tries import Try, scored_loss
 from speedrun.logs import rules
 from speedrun.machine import check_compiler, choose_device, count_processors, rank_environment, usual_ranks
@@ -46,9 +47,7 @@ def check_ready(attempt: Attempt) -> None:
     PRESETS[attempt.preset].check_ranks(attempt.ranks)
     if attempt.compiled:
         check_compiler(attempt.device)
-    for shard in attempt.shards:
-        if not Path(shard).exists():
-            raise Refusal(f"{shard} is missing. Put it back, or repeat the command that began the attempt.")
+    check_inputs(attempt)
 
 
 @contextmanager
@@ -117,6 +116,7 @@ def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], h
         while (jobs or running) and not heard:
             for slot, environment in enumerate(slots):
                 if jobs and slot not in running:
+                    check_inputs(jobs[0][0])
                     running[slot] = Try.start(*jobs.pop(0), environment)
             time.sleep(POLL_S)
             for slot in [slot for slot, one in running.items() if not one.is_running() and not heard]:
@@ -135,12 +135,15 @@ def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], h
         for one in running.values():
             while one.is_running():
                 time.sleep(POLL_S)
-            one.settle(interrupted=True)
+            with suppress(Refusal):  # the others must still be settled
+                one.settle(interrupted=True)
 
 
 def run_attempts(attempts: list[Attempt]) -> None:
     """Seed by seed over all the attempts, so that whatever has been run at an interruption is paired."""
     wait_for_leftovers(attempts)
+    for attempt in attempts:
+        check_logs(attempt)
     jobs = [(attempt, seed) for attempt in attempts for seed in attempt.seeds if seed not in attempt.outcomes]
     if not jobs:
         return

@@ -2,24 +2,20 @@
 
 import fcntl
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from speedrun.attempts.folder import SCRIPT, Attempt, Outcome
-from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.attempts.inputs import check_inputs, missing_inputs
+from speedrun.attempts.results import ended_run, lost_seeds, read_run, results_checksum
+from speedrun.catalogue import FINEWEB_FOLDER, ROOT
 from speedrun.logs.format import with_seed
-from speedrun.logs.reading import Run, read_runs
-
-
-def read_run(log: Path | None) -> Run | None:
-    return next(iter(read_runs(log)), None) if log is not None and log.exists() else None
-
-
-def ended_run(attempt: Attempt, seed: int) -> Run | None:
-    """None if the seed crashed or has yet to run."""
-    return read_run(attempt.log(seed)) if attempt.outcomes.get(seed) in ("finished", "diverged") else None
+from speedrun.logs.reading import read_runs
+from speedrun.refusal import Refusal
 
 
 def scored_loss(attempt: Attempt, seed: int) -> float | None:
@@ -44,30 +40,39 @@ class Try:
         this = Try(attempt, seed)
         this.folder.mkdir(parents=True)
         (this.folder / SCRIPT).write_text(script, "utf-8")
-        if attempt.linked_data:
-            (this.folder / FINEWEB_FOLDER).parent.mkdir()
-            (this.folder / FINEWEB_FOLDER).symlink_to(attempt.linked_data)
+        for link, target in this.links().items():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
+        with_checkpoints = ["--module", "speedrun.attempts.worker", str(attempt.checkpoint_folder(seed).absolute())]
         command = [
             sys.executable,
             "-m",
             "torch.distributed.run",
             "--standalone",
             f"--nproc-per-node={attempt.ranks}",
-            SCRIPT,
+            *(with_checkpoints if attempt.is_resumable else [SCRIPT]),
         ]
+        path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
         with this.console.open("wb") as console:
             fcntl.flock(console, fcntl.LOCK_EX)
             # In a session of its own, a run hears of Ctrl-C only from us, and is never taken to have crashed of it.
             this.process = subprocess.Popen(
                 command,
                 cwd=this.folder,
-                env=os.environ | environment,
+                env=os.environ | environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
                 start_new_session=True,
             )
         return this
+
+    def links(self) -> dict[Path, str]:
+        """What the script looks for in its working directory, and where that really is."""
+        named = self.attempt.inputs | (
+            {str(FINEWEB_FOLDER): self.attempt.linked_data} if self.attempt.linked_data else {}
+        )
+        return {self.folder / name: target for name, target in named.items() if not Path(name).is_absolute()}
 
     def is_running(self) -> bool:
         if self.process is not None and self.process.poll() is None:
@@ -93,15 +98,23 @@ class Try:
         return 0 if run is None else run.last_step
 
     def has_crashed(self) -> bool:
-        """torchrun ended of itself, and not on a signal."""
+        """Neither torchrun nor its ranks ended on a signal to stop."""
         return (
             self.process is not None
             and self.process.returncode >= 0
-            and b"SignalException" not in self.console.read_bytes()
+            and not re.search(rb"SignalException|The run has stopped after", self.console.read_bytes())
         )
 
     def settle(self, interrupted: bool = False) -> Outcome | None:
         """File the log and the outcome. None means that the seed has still to run."""
+        try:
+            if not missing_inputs(self.attempt):
+                check_inputs(self.attempt)
+        except Refusal:  # this run may have read them as they are now, so it does not count
+            if own := self.own_log():
+                own.replace(self.folder / "other-inputs.log")
+                shutil.rmtree(self.attempt.checkpoint_folder(self.seed), ignore_errors=True)
+            raise
         kept, own = self.attempt.log(self.seed), self.own_log()
         run = read_run(own or kept)
         outcome: Outcome | None = None
@@ -113,19 +126,22 @@ class Try:
             with own.open("rb") as file:
                 os.fsync(file.fileno())
             own.replace(kept if outcome else self.folder / "interrupted.log")
-        for spare in (self.folder / SCRIPT, self.folder / FINEWEB_FOLDER):
+        for spare in (self.folder / SCRIPT, *self.links()):
             spare.unlink(missing_ok=True)
         if outcome:
             self.attempt.outcomes[self.seed] = outcome
+            self.attempt.results[self.seed] = results_checksum(read_runs(kept) if kept.exists() else [])
             self.attempt.save()
+            shutil.rmtree(self.attempt.checkpoint_folder(self.seed), ignore_errors=True)
         return outcome
 
 
 def reopen_crashed(attempt: Attempt) -> None:
-    """Let the seeds that crashed run again. Their logs stay with their tries."""
-    for seed in [seed for seed, outcome in attempt.outcomes.items() if outcome == "crashed"]:
+    """Let the seeds that crashed, or whose logs are lost, run again. A crashed run's log stays with its try."""
+    for seed in [seed for seed, outcome in attempt.outcomes.items() if outcome == "crashed"] + lost_seeds(attempt):
         if attempt.log(seed).exists():
             attempt.try_folder(seed).mkdir(parents=True, exist_ok=True)
             attempt.log(seed).replace(attempt.try_folder(seed) / "crashed.log")
         del attempt.outcomes[seed]
+        attempt.results.pop(seed, None)
     attempt.save()

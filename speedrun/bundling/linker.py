@@ -188,13 +188,7 @@ class Linker:
             for is_short, run in groupby(blocks, key=lambda block: ONE_ASSIGNMENT.fullmatch(block) is not None):
                 yield ("\n" if is_short else "\n\n").join(run)
 
-
-def link(
-    library: Library, last: list[Module], facts: Facts, recipe_module: str | None
-) -> tuple[str, dict[Symbol, str]]:
-    """The text, which ends with the modules `last`, and the name that each symbol has in it."""
-    linker = Linker(library, facts)
-    linker.keep_effects(library.open(recipe_module) if recipe_module else None)
-    linker.keep_all(last[-1])
-    names = linker.choose_names()
-    return "\n\n".join(["\n".join(linker.import_lines(names)), *linker.body(last, names)]) + "\n", names
+    def text(self, last: list[Module]) -> str:
+        """It ends with the modules `last`."""
+        names = self.choose_names()
+        return "\n\n".join(["\n".join(self.import_lines(names)), *self.body(last, names)]) + "\n"

@@ -1,10 +1,10 @@
 """The script of a run: the trainer and the recipe, with the settings written in and nothing that goes unused."""
 
-import sys
+import ast
+import zlib
 from dataclasses import replace
-from importlib.util import decode_source, find_spec
+from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
@@ -13,10 +13,11 @@ from optimizers.engine.fit import check_fit, trial_device
 from optimizers.keys import list_entries, words
 from optimizers.recipes import LISTINGS, recipe_module_name
 from speedrun.bundling.folding import Facts
-from speedrun.bundling.linker import link
+from speedrun.bundling.linker import Linker
 from speedrun.bundling.literals import Writer, bracketed
-from speedrun.bundling.modules import Defined, Library, Module, read_module
-from speedrun.catalogue import FINEWEB_FOLDER
+from speedrun.bundling.loading import LoadedScript, patches_undone
+from speedrun.bundling.modules import Library, Module, read_module
+from speedrun.catalogue import FINEWEB_FOLDER, ROOT
 from speedrun.logs.format import seed_line
 from speedrun.plan import Plan
 from speedrun.refusal import Refusal
@@ -44,9 +45,7 @@ if __name__ == "__main__":
 
 
 def trainer_path() -> Path:
-    trainer = find_spec("train_gpt")
-    assert trainer is not None and trainer.origin is not None, "train_gpt.py is installed beside this package"
-    return Path(trainer.origin)
+    return ROOT / "train_gpt.py"
 
 
 def facts_of(plan: Plan) -> Facts:
@@ -101,35 +100,57 @@ def plain_settings(recipe: Recipe) -> list[tuple[list[str], str]]:
     ]
 
 
-def check_script(script: str, plan: Plan, plan_name: str, model_name: str) -> None:
+@patches_undone()
+def check_script(text: str, plan: Plan) -> None:
     """Run its definitions: they must give the same settings, and a model that the recipe fits."""
-    sys.modules["script_on_trial"] = module = ModuleType("script_on_trial")
     try:
-        exec(compile(script, "the run's script", "exec", dont_inherit=True), vars(module))
-        same = plain_settings(getattr(module, plan_name).recipe) == plain_settings(plan.recipe)
+        script = LoadedScript(text)
+        same = plain_settings(script.PLAN.recipe) == plain_settings(plan.recipe)
     except Exception as error:
         raise Refusal(f"the recipe does not run as one script ({error!r}). Define each name before its use.") from error
-    finally:
-        del sys.modules["script_on_trial"]
     if not same:
         raise RecipeError(
             "the recipe's settings come out differently each time that it is run, so no log can repeat it"
         )
     with torch.device(trial_device(4 * plan.model_dim)):
-        model = getattr(module, model_name)(plan.recipe)(
-            plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim
-        )
+        model = script.model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
     check_fit(plan.recipe, model)
 
 
-def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
-    """The same text for the same plan and source, wherever it is made. A recipe that cannot run is refused."""
+def link_plan(plan: Plan, trainer_file: Path | None, facts: Facts) -> tuple[Linker, list[Module]]:
+    """All that the run leads to, and the modules that end its script."""
     library = Library()
     trainer = read_module("train_gpt", decode_source((trainer_file or trainer_path()).read_bytes()))
     library.modules["train_gpt"] = trainer
     recipe_module = recipe_module_name(plan.recipe_file) if plan.recipe_file else None
-    ending = write_ending(plan, recipe_module)
-    text, names = link(library, [trainer, ending], facts_of(plan), recipe_module)
-    script = DOCSTRING.format(ranks="$(nvidia-smi -L | wc -l)" if plan.device == "cuda" else 2) + text
-    check_script(script, plan, names[Defined(ending, "PLAN")], names[Defined(trainer, "model_class")])
+    linker, ending = Linker(library, facts), write_ending(plan, recipe_module)
+    linker.keep_effects(library.open(recipe_module) if recipe_module else None)
+    linker.keep_all(ending)
+    return linker, [trainer, ending]
+
+
+def write_script(plan: Plan, trainer_file: Path | None = None) -> str:
+    """The same text for the same plan and source, wherever it is made. A recipe that cannot run is refused."""
+    linker, last = link_plan(plan, trainer_file, facts_of(plan))
+    script = DOCSTRING.format(ranks="$(nvidia-smi -L | wc -l)" if plan.device == "cuda" else 2) + linker.text(last)
+    check_script(script, plan)
     return script
+
+
+def code_checksums(plan: Plan, trainer_file: Path | None = None) -> tuple[dict[str, str], dict[str, str]]:
+    """Of each module that the recipe file imports, whole; and of what the run takes from each of the project's.
+
+    Neither the device nor comments and spacing change them.
+    """
+
+    def checksum(module: Module) -> str:
+        used = [one for one in module.statements if not module.is_project or one in linker.parsed]
+        code = [ast.unparse(ast.parse(statement.source)) for statement in used]
+        return f"{zlib.crc32(repr([code, None if module.is_project else (module.imports, module.stars)]).encode()):08x}"
+
+    linker, (_, ending) = link_plan(plan, trainer_file, facts={})
+    recipe_module = recipe_module_name(plan.recipe_file) if plan.recipe_file else None
+    modules = sorted({parsed.module for parsed in linker.parsed.values()} | linker.users_modules, key=lambda m: m.name)
+    found = {module: checksum(module) for module in modules if module is not ending and module.name != recipe_module}
+    helpers = {module.name: value for module, value in found.items() if not module.is_project}
+    return helpers, {module.name: value for module, value in found.items() if module.is_project}

@@ -6,8 +6,6 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
-from optimizers import load_recipe
-from optimizers.changes import apply_changes
 from optimizers.keys import list_entries
 from speedrun.attempts.folder import MANIFEST, Attempt
 from speedrun.attempts.freezing import describe, freeze, plan_seeds
@@ -79,20 +77,18 @@ def attempt(options: Namespace) -> int:
 
 def sweep(options: Namespace) -> int:
     points = grid_points(options.grid)
-    variants: dict[tuple[str, str], tuple[str, tuple[str, ...]]] = {}
+    variants: dict[object, tuple[Plan, int]] = {}
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
-        base = apply_changes(load_recipe(recipe), [*options.set, *own])
+        base = plan_variant(options, recipe, own)[0].recipe
         left_out = [] if options.ablate is None else ablations(base, options.ablate)
         for changes in [()] * (position == 0 or not options.grid) + points + left_out:
+            plan, ranks = plan_variant(options, recipe, (*own, *changes))
             # A point of the grid that is the recipe itself needs no runs of its own.
-            settings = repr([(entry.key, entry.value) for entry in list_entries(apply_changes(base, changes))])
-            variants.setdefault((recipe, settings), (recipe, (*own, *changes)))
+            settings = repr([(entry.key, entry.value) for entry in list_entries(plan.recipe)])
+            variants.setdefault((recipe, settings, plan.steps), (plan, ranks))
     if len(variants) < 2:
         raise Refusal("there is nothing to compare. Give --grid, --ablate or a second recipe.")
-    described = []
-    for recipe, changes in variants.values():
-        plan, ranks = plan_variant(options, recipe, changes)
-        described.append(describe(plan, options.out / variant_folder(plan.recipe_name), ranks))
+    described = [describe(plan, options.out / variant_folder(plan.recipe_name), n) for plan, n in variants.values()]
     if len({one.folder for one, _ in described}) < len(described):
         raise Refusal("two of the recipe files have one name. Rename one of them.")
     with ExitStack() as locks:

@@ -3,11 +3,15 @@
 import shlex
 from argparse import Namespace
 
+from speedrun.refusal import Refusal
 from speedrun.tokenizing import tokenize_files
 
 
 def tokenize(options: Namespace) -> None:
-    tokens = tokenize_files(options.files, options.val, options.out, options.tokenizer)
+    if options.field and options.format == "text":
+        raise Refusal("plain text has no fields. Leave out --field, or give another --format.")
+    reading = options.format, options.field or "text", options.allow_overlap
+    tokens = tokenize_files(options.files, options.val, options.out, options.tokenizer, *reading)
     print(f"Wrote {tokens['train']:,} training and {tokens['val']:,} validation tokens.")
     print(f"Train on them with --data {shlex.quote(str(options.out))}")
 

@@ -5,12 +5,14 @@ from argparse import Namespace
 from dataclasses import is_dataclass
 
 from optimizers import Recipe, Schedule, Stage, load_recipe
-from optimizers.changes import apply_changes
+from optimizers.changes import apply_changes, with_dependants
 from optimizers.keys import group_names, list_entries
 from optimizers.recipes import LISTINGS
+from optimizers.validity import check_run
 from speedrun.bundling.script import write_script
 from speedrun.planning import plan_elsewhere
 from speedrun.refusal import Refusal
+from speedrun.vetting import vet
 
 
 def published_table() -> str:
@@ -49,12 +51,17 @@ def settings_text(recipe: Recipe) -> str:
 def recipes(options: Namespace) -> None:
     if options.name is None and options.set:
         raise Refusal("--set needs the NAME of a recipe.")
-    print(settings_text(apply_changes(load_recipe(options.name), options.set)) if options.name else published_table())
+    if options.name is None:
+        print(published_table())
+        return
+    recipe = apply_changes(written := load_recipe(options.name), with_dependants(written, options.set))
+    check_run(recipe, recipe.steps)
+    print(settings_text(recipe))
 
 
 def bundle(options: Namespace) -> None:
     options.recipe = options.name or options.recipe
-    script = write_script(plan_elsewhere(options))
+    script = write_script(vet(plan_elsewhere(options)).plan)
     if options.out is None:
         sys.stdout.buffer.write(script.encode())
         return

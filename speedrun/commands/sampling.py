@@ -3,10 +3,9 @@
 import subprocess
 import sys
 from argparse import Namespace
-from importlib.util import find_spec
+
+from speedrun.catalogue import ROOT
 
 
 def sample(options: Namespace) -> int:
-    sampler = find_spec("sample_gpt")
-    assert sampler is not None and sampler.origin is not None, "sample_gpt.py is installed beside this package"
-    return subprocess.run([sys.executable, sampler.origin, *options.arguments], check=False).returncode
+    return subprocess.run([sys.executable, ROOT / "sample_gpt.py", *options.arguments], check=False).returncode

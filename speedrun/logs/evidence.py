@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speedrun.attempts.folder import MANIFEST, Attempt
+from speedrun.attempts.results import check_logs
 from speedrun.logs.reading import Run, read_runs
 from speedrun.refusal import Refusal
 
@@ -112,6 +113,7 @@ def gather(paths: Iterable[Path]) -> Evidence:
 
 def check_attempts_whole(evidence: Evidence) -> None:
     for attempt in evidence.attempts:
+        check_logs(attempt)
         logged = {run.path for run in evidence.runs}
         copies = {aside.file for aside in evidence.set_aside if aside.of}
         absent = [seed for seed in attempt.seeds if (log := attempt.log(seed)) not in logged and str(log) not in copies]

@@ -7,6 +7,8 @@ LOG_FORMAT = 2
 LOG_SEPARATOR = "=" * 100
 NOT_THE_BENCHMARK = "NOT THE BENCHMARK"
 RESUMED = "Resumed after step"
+SCRIPT_DIFFERS = "its script differs from the one above"
+OTHER_CODE = re.compile(rf"{RESUMED} (\d+) .*; {SCRIPT_DIFFERS}(?: \((release [\w.+-]+)\))?")
 
 SEED_MARK = "# the only line that differs between the runs of a result"
 SEED_LINE = re.compile(rf"    seed=\d+,  {SEED_MARK}")

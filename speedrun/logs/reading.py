@@ -10,7 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from speedrun.logs.format import NOT_THE_BENCHMARK, fingerprint
+from speedrun.logs.format import NOT_THE_BENCHMARK, OTHER_CODE, RESUMED, fingerprint
+from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
 from speedrun.refusal import Refusal
 
 MOST_BYTES = 2**28
@@ -54,6 +55,7 @@ class Run:
     seed: int | None = None
     trial: int | None = None  # its place in a file that holds several
     revalidated: set[int] = field(default_factory=set)
+    other_code: list[str] = field(default_factory=list)  # each resumption by other code than the log's script
 
     @property
     def name(self) -> str:
@@ -70,8 +72,16 @@ class Run:
 
     @property
     def departure(self) -> str | None:
-        """Why the run is not the benchmark, if its log says so."""
-        return next((line.partition(": ")[2] for line in self.header if line.startswith(NOT_THE_BENCHMARK)), None)
+        """Why the run is not the benchmark: what its log says, or else what the settings in a log of ours show."""
+        said = next((line.partition(": ")[2] for line in self.header if line.startswith(NOT_THE_BENCHMARK)), None)
+        if said or "log_format" not in (settings := self.settings):
+            return said
+        wrong = wrong_sizes(settings) + [OTHER_MODEL] * (settings.get("benchmark_model") == "False")
+        fixed = {"data": "FineWeb", "bf16": "True"}
+        wrong += [
+            f"{key} is {settings.get(key)}, not {value}" for key, value in fixed.items() if settings.get(key) != value
+        ]
+        return f"{'; '.join(wrong)}." if wrong else None
 
     @property
     def hardware(self) -> tuple[str, int] | None:
@@ -167,6 +177,9 @@ def read_results(path: Path, script: str, results: str) -> list[Run]:
             run.diverged = min(validation.losses.values()) == math.inf
         elif "step:" in line:
             continue
+        elif RESUMED in line:
+            if found_code := OTHER_CODE.search(line):
+                run.other_code.append(f"after step {found_code[1]} by {found_code[2] or 'another script'}")
         elif "Diverged: " in line and run.validations:
             run.diverged = True
         else:

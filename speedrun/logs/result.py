@@ -116,6 +116,9 @@ def cautions(result: Result) -> list[str]:
         "seeds that were run more than once": [
             seed for seed, count in Counter(run.seed for run in runs).items() if count > 1 and seed is not None
         ],
+        "resumed, so that not all steps are from the script in the log": [
+            f"{run.name} {how}" for run in runs for how in run.other_code
+        ],
         "other losses in the logs": others,
     }
     warnings = [f"{what}: {some_of(names)}." for what, names in found.items() if names]

@@ -1,12 +1,26 @@
-"""The benchmark's tests of significance."""
+"""The benchmark's sizes, and its tests of significance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 TARGET = 3.28
 LEAST_MARGIN = 0.004  # Track 3: a one-sided z-test with σ = 0.0013
 LOSS_PER_STEP = 0.0045 / 100
 MOST_P = 0.01  # Track 1: a one-sided t-test
+# As upstream fixes them. They stand here, apart from the presets, so that an edited preset is not the benchmark.
+BENCHMARK_SIZES = {
+    "num_layers": 12, "model_dim": 768, "head_dim": 128, "vocab_size": 50304,
+    "seq_len": 1024, "batch_sequences": 512, "val_tokens": 10_485_760,
+}  # fmt: skip
+OTHER_MODEL = "the model does not give the benchmark's loss and gradients"
+
+
+def wrong_sizes(settings: Mapping[str, object]) -> list[str]:
+    return [
+        f"{key} is {settings.get(key)}, not {size}"
+        for key, size in BENCHMARK_SIZES.items()
+        if settings.get(key) != size
+    ]
 
 
 def mean(values: Sequence[float]) -> float:
