@@ -24,12 +24,14 @@ from optimizers.rare_work import kinds_of_step
 from speedrun.bundling.script import write_script
 from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS
 from speedrun.disk import write_whole
+from speedrun.logs.format import NOT_THE_BENCHMARK
 from speedrun.options import Parser, add_supervision_options, add_trainer_options, positive_int
 from speedrun.plan import Plan
 from speedrun.planning import plan_elsewhere
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal, brief_errors
 from speedrun.shards import HEADER_BYTES, SHARD_MAGIC, SHARD_TOKENS, SHARD_VERSION, fineweb_names
+from speedrun.vetting import vet
 
 NODE_GPUS = 8
 SCRIPT_STEPS = 14
@@ -121,6 +123,8 @@ def telling_ranks(plan: Plan, ranks: int) -> list[int]:
 def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
     plan = plan_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
     plan.check_ranks(options.nproc_per_node)
+    if departures := (plan := vet(plan).plan).departures():
+        print(f"{NOT_THE_BENCHMARK}: {'; '.join(departures)}.")
     (script := scratch / "train_gpt.py").write_text(write_script(plan), "utf-8")
     kinds, ranks = kinds_of_step(plan.recipe, plan.steps), options.rank or telling_ranks(plan, options.nproc_per_node)
     if len(kinds) > MOST_KINDS:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]  # train_gpt.py is here, in a clone and in an installed package
-TEXT_FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
+TEXT_FORMATS = ("text", "jsonl", "csv", "parquet")
 FINEWEB_FOLDER = Path("data/fineweb10B")
 FINEWEB_TRAIN_SHARDS = 103
 

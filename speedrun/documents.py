@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -29,7 +30,7 @@ SUFFIXES = {
     ".ndjson": "jsonl",
     ".json": "jsonl",
     ".csv": "csv",
-    ".tsv": "tsv",
+    ".tsv": "csv",
     ".parquet": "parquet",
 }
 NOT_TEXT = {
@@ -91,18 +92,23 @@ def json_lines_texts(file: TextIO, path: Path, field: str) -> Iterator[str]:
         yield record[field]
 
 
-def table_texts(file: TextIO, path: Path, field: str, dialect: str) -> Iterator[str]:
+def table_texts(file: TextIO, path: Path, field: str) -> Iterator[str]:
+    """The header shows the separator: a comma, a semicolon or a tab, with or without a space after it."""
     csv.field_size_limit(2**31 - 1)
-    rows = csv.DictReader(file, dialect=dialect, strict=True)
+    header = file.readline()
+    separator = max(",;\t", key=header.count) if path.suffix.lower() != ".tsv" else "\t"
+    is_spaced = f"{separator} " in header
+    rows = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
-        if field not in (rows.fieldnames or ()):
-            raise lacks_field(str(path), field, rows.fieldnames or ())
-        for row in rows:
-            if None in row or None in row.values():
+        names = [name.strip().lower() for name in next(rows, [])]
+        if field.lower() not in names:
+            raise lacks_field(f"{path}, line 1", field, names)
+        for row in (row for row in rows if "".join(row).strip()):
+            if len(row) != len(names):
                 raise csv.Error("it does not have one value for each column")
-            yield row[field]
+            yield row[names.index(field.lower())]
     except csv.Error as error:
-        raise Refusal(f"{path}, line {rows.reader.line_num}: {error}. If it is prose, give --format text.") from None
+        raise Refusal(f"{path}, line {rows.line_num}: {error}. If it is prose, give --format text.") from None
 
 
 def parquet_texts(path: Path, field: str, on_bytes: Callable[[int], object]) -> Iterator[str]:
@@ -182,7 +188,7 @@ def read_passages(
             elif kind == "jsonl":
                 texts = json_lines_texts(file, path, field)
             else:
-                texts = table_texts(file, path, field, "excel" if kind == "csv" else "excel-tab")
+                texts = table_texts(file, path, field)
             for text in texts:
                 tops = range(0, len(text), BLOCK_CHARACTERS)
                 yield from cut_document(text[top : top + BLOCK_CHARACTERS] for top in tops)

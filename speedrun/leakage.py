@@ -4,16 +4,17 @@ The hash of a run of tokens is a sum over its pairs of neighbours, so one cumula
 """
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speedrun.shards import Tokens
+from speedrun.shards import HEADER_BYTES, Tokens
 
 Hashes = NDArray[np.uint64]
 
 SAMPLES = 1000
-CHUNK_TOKENS = 2**18
+CHUNK_TOKENS = 2**16
 MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -27,9 +28,21 @@ def running_hash(tokens: Tokens) -> Hashes:
     return np.cumsum(mixed, out=mixed)
 
 
-def text_hashes(shards: Iterable[Tokens], end_of_text: int, block: int) -> Iterator[Hashes]:
+def chunks_from_the_end(paths: list[Path], end_of_text: int, skips_last_document: bool) -> Iterator[Tokens]:
+    """They are read, not mapped, so that memory does not grow with the text."""
+    for path in reversed(paths):
+        for offset in reversed(range(HEADER_BYTES, path.stat().st_size, 2 * CHUNK_TOKENS)):
+            chunk = np.fromfile(path, dtype="<u2", count=CHUNK_TOKENS, offset=offset)
+            if not skips_last_document:
+                yield chunk
+            elif len(starts := np.flatnonzero(chunk == end_of_text)):
+                skips_last_document = False
+                yield chunk[: starts[-1]]
+
+
+def text_hashes(chunks: Iterable[Tokens], end_of_text: int, block: int) -> Iterator[Hashes]:
     """Of each whole document, and of the text cut into blocks."""
-    for chunk in (shard[top : top + CHUNK_TOKENS] for shard in shards for top in range(0, len(shard), CHUNK_TOKENS)):
+    for chunk in chunks:
         running, starts = running_hash(chunk), np.flatnonzero(chunk == end_of_text)
         ends = np.append(starts[1:], len(chunk))[: len(starts)] - 1
         yield np.concatenate([np.diff(running[::block]), running[ends] - running[starts]])
@@ -58,8 +71,13 @@ def count_copies(samples: list[Hashes], text: Iterable[Hashes]) -> list[int]:
     return [int(counts[np.searchsorted(wanted, sample)].sum()) for sample in samples]
 
 
-def shared_share(val: Tokens, train: Iterable[Tokens], end_of_text: int, block: int) -> float:
-    """Text that recurs within the validation text, as a licence or a heading does, is not counted."""
+def leaked_share(val: Tokens, train: list[Path], end_of_text: int, block: int) -> float:
+    """Text that recurs within the validation text, as a licence does, is no leak. Nor is what a document repeats of
+    itself, if the validation text is its end."""
+    texts = (
+        (val[top : top + CHUNK_TOKENS] for top in range(0, len(val), CHUNK_TOKENS)),
+        chunks_from_the_end(train, end_of_text, skips_last_document=val[0] != end_of_text),
+    )
     samples = sample_hashes(val, end_of_text, block)
-    in_val, in_train = (count_copies(samples, text_hashes(text, end_of_text, block)) for text in ([val], train))
+    in_val, in_train = (count_copies(samples, text_hashes(text, end_of_text, block)) for text in texts)
     return sum(here <= 1 <= there for here, there in zip(in_val, in_train, strict=True)) / len(samples)

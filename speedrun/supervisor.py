@@ -102,6 +102,8 @@ class Supervisor(ProgressMonitor):
             optimizer.load_state_dict(saved["optimizer"])
             if len(saved["random"]) == self.ranks.count and saved["device"] == self.device.type:
                 self.generator().set_state(saved["random"][self.ranks.rank].clone())
+                if "host_random" in saved:  # a stage on a GPU may draw on the host too
+                    torch.set_rng_state(saved["host_random"][self.ranks.rank].clone())
             self.done, self.seconds, self.losses = saved["step"], saved["seconds"], saved["losses"]
             self.last_validation = tuple(saved["last_validation"])
             if self.done < self.plan.steps:
@@ -166,10 +168,11 @@ class Supervisor(ProgressMonitor):
         self.optimizer.finish_refresh()
         with self.clock_stopped():
             self.request.is_saving = True
-            random = [self.generator().get_state()] * self.ranks.count
+            random = [(self.generator().get_state(), torch.get_rng_state())] * self.ranks.count
             if self.ranks.connected:
                 dist.all_gather_object(random, random[0])
-            content = {"optimizer": self.optimizer.state_dict(), "random": random, "device": self.device.type}
+            content: dict[str, Any] = {"optimizer": self.optimizer.state_dict(), "device": self.device.type}
+            content |= {"random": [own for own, _ in random], "host_random": [host for _, host in random]}
             failed = torch.zeros(1, device=self.device)
             if self.ranks.rank == 0:
                 failed += not self.write(step, content)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from speedrun.catalogue import VOCABULARIES
 from speedrun.documents import Passage, read_passages
-from speedrun.leakage import shared_share
+from speedrun.leakage import leaked_share
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal
 from speedrun.shard_writer import ShardFolder
@@ -103,23 +103,10 @@ def write_with_held_out_end(chunks: Iterable[Tokens], folder: ShardFolder, end_o
     folder.append("val", tokens[cut:])
 
 
-def without_last_document(shards: list[Tokens], end_of_text: int) -> list[Tokens]:
-    for index, shard in reversed(list(enumerate(shards))):
-        for end in range(len(shard), 0, -JOB_CHARACTERS):
-            top = max(0, end - JOB_CHARACTERS)
-            if len(starts := np.flatnonzero(shard[top:end] == end_of_text)):
-                return [*shards[:index], shard[: top + starts[-1]]]
-    return []
-
-
 def check_overlap(folder: ShardFolder, is_allowed: bool) -> None:
-    """If the held-out end begins within a document, what that document repeats of itself is no leak."""
+    train, (val, *_) = (list_shards(folder.unfinished, split) for split in ("train", "val"))
     end_of_text = VOCABULARIES[folder.tokenizer].end_of_text
-    train, (val, *_) = (
-        [map_shard(path) for path in list_shards(folder.unfinished, split)] for split in ("train", "val")
-    )
-    train = train if val[0] == end_of_text else without_last_document(train, end_of_text)
-    share = shared_share(val[:MOST_HELD_OUT], train, end_of_text, BLOCK_TOKENS[folder.tokenizer])
+    share = leaked_share(map_shard(val)[:MOST_HELD_OUT], train, end_of_text, BLOCK_TOKENS[folder.tokenizer])
     found = f"about {share:.0%} of the validation text is also in the training text"
     if share >= MOST_OVERLAP and not is_allowed:
         raise Refusal(

@@ -87,6 +87,11 @@ def test_the_build_fits_the_driver_and_the_gpus_and_is_installed_once(node, cuda
     assert node.run("test") == 0 and node.installs == ["-e .[test]"]
 
 
+def test_pyarrow_is_installed_only_for_parquet(node):
+    assert node.run("data", "tokenize", "a.txt") == 0 and node.installs == ["-r requirements.txt -e ."]
+    assert node.run("data", "tokenize", "a.Parquet") == 0 and node.installs == ["-r requirements.txt -e .[parquet]"]
+
+
 def test_the_banner_of_a_new_driver_is_read_and_the_index_can_be_a_mirror(node):
     node.gpus("12.9", label="CUDA UMD Version")
     assert node.run("help", TORCH_INDEX="file:///mirror") == 0

@@ -74,6 +74,7 @@ def tokenize(folder, name, content):
         ("a.jsonl.bz2", bz2.compress(JSON_LINES)),
         ("a.csv", table(TEXTS)),
         ("a.TSV", b"\xef\xbb\xbf" + table(TEXTS, "excel-tab")),
+        ("tabs.csv", table(TEXTS, "excel-tab").replace(b"id\ttext", b"ID \tText") + b"  \n"),
         ("a.parquet", parquet(text=[*TEXTS, None, ""], id=[1] * 5)),
         ("0000", parquet(text=TEXTS)),
     ],

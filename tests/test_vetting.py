@@ -87,6 +87,16 @@ def test_an_edited_preset_is_not_the_benchmark_even_if_its_log_does_not_say_so(t
     )
 
 
+def test_a_log_of_format_1_is_judged_by_its_sizes(tmp_path):
+    header = (
+        "Settings: recipe='muon' seed=0 preset='track3' data='data/fineweb10B' bf16=True log_format=1\n"
+        "Sizes: num_layers=12 model_dim=768 head_dim=128 seq_len=1024 batch_sequences={} val_tokens=10485760 "
+        "vocab_size=50304\n"
+    )
+    found = [verify(write_logs(tmp_path, log(lines(3.2), header=header.format(batch)))) for batch in (512, 1024)]
+    assert [one["not_the_benchmark"] for one in found] == [None, "batch_sequences is 1024, not 512."]
+
+
 @pytest.mark.parametrize(
     ("top", "factor", "message"),
     [

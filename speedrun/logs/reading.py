@@ -77,7 +77,7 @@ class Run:
         if said or "log_format" not in (settings := self.settings):
             return said
         wrong = wrong_sizes(settings) + [OTHER_MODEL] * (settings.get("benchmark_model") == "False")
-        fixed = {"data": "FineWeb", "bf16": "True"}
+        fixed = {"bf16": "True"} | ({} if settings["log_format"] == 1 else {"data": "FineWeb"})  # 1 names the folder
         wrong += [
             f"{key} is {settings.get(key)}, not {value}" for key, value in fixed.items() if settings.get(key) != value
         ]
