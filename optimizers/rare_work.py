@@ -32,7 +32,9 @@ def is_due(stage: Stage, work: str, clock: Clock) -> bool:
 
 def work_never_due(stage: Stage, steps: int, recipe_steps: int) -> str | None:
     for work, hook in RARE_WORK.items():
-        if overrides(stage, hook) and not any(is_due(stage, work, Clock(t, steps, recipe_steps)) for t in range(steps)):
+        # From both ends, so that a late phase of a long run is found at once.
+        order = (t for first in range((steps + 1) // 2) for t in (first, steps - 1 - first))
+        if overrides(stage, hook) and not any(is_due(stage, work, Clock(t, steps, recipe_steps)) for t in order):
             return work
     return None
 

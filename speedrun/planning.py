@@ -86,12 +86,12 @@ def make_plan(options: Namespace, device: str, default_data: Callable[[int, Pres
     preset = PRESETS[preset_name]
     written, stored = load_recipe(options.recipe), unchecked_run(options)
     steps = length_of(options, written, preset, is_checked=stored is None)
+    changes = with_dependants(written, options.set) if stored is None else options.set
+    recipe = checked_recipe(written, changes, steps) if stored is None else recipe_as_begun(written, changes, stored)
     if options.data is not None:
         dataset = find_shards(options.data, steps, preset)
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
-    changes = with_dependants(written, options.set) if stored is None else options.set
-    recipe = checked_recipe(written, changes, steps) if stored is None else recipe_as_begun(written, changes, stored)
     chosen: dict[str, Any] = {"steps": steps, "micro_batch": options.micro_batch or preset.micro_batch}
     if recipe.older_model:
         chosen |= older_sizes(preset, dataset)

@@ -88,15 +88,8 @@ def vet(plan: Plan, trainer_file: Path | None = None, rehearsed: bool = True) ->
     """On the CPU, and before there is a process group. Every rank comes to the same result."""
     text = write_script(replace(plan, device="cpu", compiled=False, bf16=False), trainer_file)
     source = plan.recipe_file and (plan.recipe_file.resolve(), plan.recipe_file.read_bytes())
-    key = (
-        repr(plan.recipe.init),
-        plan.recipe.older_model,
-        source,
-        plan.vocab_size,
-        plan.num_layers,
-        plan.model_dim,
-        plan.head_dim,
-    )
+    sizes = plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim
+    key = repr(plan.recipe.init), plan.recipe.older_model, source, sizes
     if key not in checked_models:
         checked_models[key] = check_model(text, plan)
     verdict, inputs = checked_models[key]

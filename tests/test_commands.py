@@ -134,6 +134,8 @@ def test_the_cpu_is_used_with_no_gpu_or_when_asked_for(machine, description, arg
         ({}, ["--device=cuda"], "torch can use 0"),
         ({}, ["--nproc-per-node=3"], "1, 2, 4, 8, 16, 32."),
         ({}, ["--recipe=moun"], "Did you mean 'muon'"),
+        ({"listed": 8, "usable": 8}, ["--set=momentum=Ramp(0.9, 95, end=9)"], "below 1"),
+        ({"listed": 8, "usable": 8}, ["--recipe=frontier", f"--steps={10**9}"], "Lower --steps"),
         ({}, ["--steps=0"], "at least 1"),
         ({}, [f"--seed={2**32}"], "from 0 to"),
     ],
