@@ -54,6 +54,7 @@ def interrupt(command, folder, running, number, after=""):
     return process.returncode
 
 
+@pytest.mark.long
 def test_the_whole_way(tmp_path, monkeypatch):
     (home := tmp_path / "mes idées").mkdir()
     monkeypatch.chdir(home)
@@ -109,6 +110,7 @@ RECIPE = with_newton(Recipe(steps=14, init=default_init, groups=groups, validate
 """
 
 
+@pytest.mark.long
 def test_an_interrupted_run_goes_on_from_its_checkpoint_and_all_seeds_read_the_same(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("idea.py").write_text(READING_RECIPE)

@@ -197,7 +197,7 @@ def test_every_phase_takes_place_in_a_run_of_another_length(name, steps):
         assert 0 < sum(values) < steps and abs(sum(values) - share * steps) <= 1
 
 
-@pytest.mark.parametrize("name", ["soap-muon", "frontier"])
+@pytest.mark.parametrize("name", ["soap-muon", pytest.param("frontier", marks=pytest.mark.long)])
 def test_no_change_of_phase_compiles_anything_after_the_warm_up(name, graphs):
     """One matrix of each kind of group, since tracing is slow."""
     recipe = load_recipe(name)

@@ -116,7 +116,7 @@ def rank_job(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_ddp_and_fsdp2_give_the_weights_of_one_process(ranks, tmp_path):
     wanted = {name: trained(*build(name, "alone"), range(6)) for name in NAMES}
     trained(*(run := build("newton", "alone")), range(3))

@@ -46,6 +46,7 @@ def test_from_text_to_a_log_in_another_directory(tmp_path):
     assert logged_losses(next(home.glob("plain/*.txt"))) == pytest.approx(losses, abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_step(tmp_path):
     (tmp_path / "idea.py").write_text(DIVERGING_RECIPE)
     options = ["--device=cpu", "--recipe=idea.py", "--steps=9", short_text(tmp_path)]

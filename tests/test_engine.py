@@ -164,7 +164,10 @@ def test_a_failed_eigendecomposition_is_reported_and_survived(monkeypatch):
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
-@pytest.mark.parametrize("recipe", ["contra", "contra-soft", "newton"])  # between them, all of `adamw` and `muon`
+# Between them, these have all of `adamw` and `muon`.
+@pytest.mark.parametrize(
+    "recipe", [*(pytest.param(name, marks=pytest.mark.long) for name in ("contra", "contra-soft")), "newton"]
+)
 def test_after_warm_up_nothing_is_compiled_and_the_weights_are_the_eager_ones(recipe, graphs):
     model = toy_model(recipe, num_layers=1)
     optimizer = build_optimizer(recipe, model, 70, compiled=True)

@@ -17,6 +17,7 @@ def run_example(name, *arguments, monkeypatch, capsys):
     return runpy.run_path(str(ROOT / "examples" / name)), capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_gpt2_trains_under_the_trainer_of_transformers(monkeypatch, capsys):
     names, printed = run_example("gpt2_trainer.py", "32", monkeypatch=monkeypatch, capsys=capsys)
     assert float(re.search(r"validation loss: (\S+)", printed)[1]) < 3.2  # from ln 256 = 5.5

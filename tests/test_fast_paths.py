@@ -85,6 +85,7 @@ def test_on_three_ranks_overlapped_steps_and_the_baseline_give_the_weights_of_on
             assert distance(ours[name], wanted[name]) < 2e-3 > distance(plain[name], wanted[name]), name
 
 
+@pytest.mark.long
 def test_a_model_with_hooks_does_not_take_the_graphs_of_one_without(graphs):
     found = newton_over_muon(made_up_plan("newton", "toy", "cpu", compiled=True, num_layers=1), CPU, rounds=1)
     assert found["extra"]["median"] > -1  # Newton-Muon raises if its refresh has seen no inputs

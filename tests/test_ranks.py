@@ -58,6 +58,7 @@ def rank_job(folder):
     return results | {"awkward": awkward_steps()}
 
 
+@pytest.mark.long
 def test_three_ranks_go_on_from_one_rank_as_it_would(tmp_path):
     """Three divides neither the matrices nor the rows of the embedding, and some rank owns none of a kind."""
     saved = {recipe: go_on(recipe, None, range(SAVED_AT)) for recipe in RECIPES}

@@ -93,7 +93,11 @@ def kill_in_a_save():
     checkpoints.save_tensors = save_half
 
 
-@pytest.mark.parametrize("recipe", [NEWTON, ["--recipe=soap-muon", "--steps=40"]], ids=["newton", "soap-muon"])
+@pytest.mark.parametrize(
+    "recipe",
+    [NEWTON, pytest.param(["--recipe=soap-muon", "--steps=40"], marks=pytest.mark.long)],
+    ids=["newton", "soap-muon"],
+)
 def test_killed_and_resumed_runs_end_as_an_unbroken_one(recipe, home, tmp_path_factory):
     chance, arguments = random.Random(0), [*recipe, *SAVING, "--resume"]
     finish(home, *arguments, status=-signal.SIGKILL, prepare=kill_in_a_save)  # before any checkpoint, with no seed

@@ -85,6 +85,7 @@ def test_another_micro_batch_agrees(tmp_path, alone):
     assert_agree(losses_by_recipe(tmp_path, "--micro-batch=3"), alone)
 
 
+@pytest.mark.long
 def test_four_ranks_agree(tmp_path, alone):
     first, *others = on_ranks(4, losses_by_recipe, tmp_path)
     assert_agree(first, alone)
@@ -98,6 +99,7 @@ def test_two_ranks_agree_and_train_in_the_gpus_dtypes_too(tmp_path, alone):
     assert all(narrow[recipe] != alone[recipe] for recipe in FIRST_RECIPES)
 
 
+@pytest.mark.long
 def test_a_compiled_run_compiles_nothing_once_the_clock_has_started(tmp_path, alone, graphs, monkeypatch):
     counts, validated = [], train_gpt.Monitor.validated
     monkeypatch.setattr(train_gpt.Monitor, "validated", lambda *args: (validated(*args), counts.append(len(graphs))))
