@@ -8,7 +8,7 @@ from typing import Any
 from optimizers.bases import CHOLESKY_FROM_STEP
 from optimizers.recipe import Recipe
 from optimizers.schedules import Clock, Schedule, value_at
-from optimizers.stage import Stage
+from optimizers.stage import Stage, overrides
 
 # Each kind of rare work, and the hook that says when it is due.
 RARE_WORK = {"absorb": "measurement", "prepare": "prepare_due", "refresh": "refresh_due"}
@@ -16,10 +16,6 @@ RARE_WORK = {"absorb": "measurement", "prepare": "prepare_due", "refresh": "refr
 
 def field_names(stage: object) -> set[str]:
     return {field.name for field in fields(stage) if field.init} if is_dataclass(stage) else set()
-
-
-def overrides(stage: Stage, hook: str) -> bool:
-    return getattr(type(stage), hook) is not getattr(Stage, hook)
 
 
 def is_due(stage: Stage, work: str, clock: Clock) -> bool:

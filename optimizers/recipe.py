@@ -9,7 +9,7 @@ from torch import nn
 
 from optimizers.checks import RecipeError, check_counts
 from optimizers.schedules import Schedule, Setting
-from optimizers.stage import Stage
+from optimizers.stage import Stage, overrides
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +51,7 @@ class Recipe:
         return next((pattern for pattern in self.groups if fnmatchcase(parameter, pattern)), "")
 
     def overrides(self, method: str) -> bool:
-        stages = (stage for group in self.groups.values() for stage in group.stages)
-        return any(getattr(type(stage), method) is not getattr(Stage, method) for stage in stages)
+        return any(overrides(stage, method) for group in self.groups.values() for stage in group.stages)
 
     # The engine does each of these jobs, and a run's script holds its code, only if some stage asks for it.
 

@@ -124,3 +124,7 @@ class Stage:
 
     def refresh(self, t: int, state: State) -> None:
         """Work on the state after step `t`, if `refresh_due(t)`. On a GPU it overlaps the next forward pass."""
+
+
+def overrides(stage: Stage, hook: str) -> bool:
+    return getattr(type(stage), hook) is not getattr(Stage, hook)

@@ -10,10 +10,10 @@ from typing import Any
 
 from optimizers.checks import RecipeError
 from optimizers.keys import Entry, list_entries
-from optimizers.rare_work import RARE_WORK, field_names, overrides, work_never_due
+from optimizers.rare_work import RARE_WORK, field_names, work_never_due
 from optimizers.recipe import Recipe
 from optimizers.schedules import Clock, Schedule
-from optimizers.stage import Stage
+from optimizers.stage import Stage, overrides
 
 ACTING_HOOKS = ("direction", "map_back", "constrain", "origin", "unshifted", "evaluated", *RARE_WORK)
 MOST_SAMPLES = 20_000  # of a schedule; a longer run is sampled evenly
@@ -80,8 +80,12 @@ def lacking(stages: Sequence[Stage], place: int) -> str | None:
     return None
 
 
+def is_stage(entry: Entry) -> bool:
+    return entry.route[2:-1] == ("stages",)
+
+
 def stage_entries(recipe: Recipe) -> list[Entry]:
-    return [entry for entry in list_entries(recipe) if entry.route[2:-1] == ("stages",)]
+    return [entry for entry in list_entries(recipe) if is_stage(entry)]
 
 
 def orphans(recipe: Recipe) -> dict[Entry, str]:
@@ -116,9 +120,10 @@ def check_schedules(entry: Entry, stage: Any, recipe: Recipe, steps: int) -> Non
             raise RecipeError(f"{entry.key} never acts in {steps} steps: its `during` is {setting}. Turn it off.")
         if name not in field_names(stage):
             continue
+        is_count = name in stage.branches_on and type(getattr(type(stage), name, None)) is int  # as Shampoo's rounds
         for value, t in ends:
             try:
-                replace(stage, **{name: 0 if abs(value) < ROUNDING else value})
+                replace(stage, **{name: round(value) if is_count or abs(value) < ROUNDING else value})
             except RecipeError as error:
                 raise RecipeError(f"{entry.key}.{name} is {value:g} at step {t}. {error}") from None
             except (TypeError, AttributeError):
@@ -130,7 +135,7 @@ def check_run(recipe: Recipe, steps: int) -> None:
         raise RecipeError(f"{entry.key} does nothing without {lack}. Move it, or turn it off.")
     distinct: dict[int, Entry] = {}
     for entry in list_entries(recipe):
-        if entry.name == "lr" or entry.route[2:-1] == ("stages",):
+        if entry.name == "lr" or is_stage(entry):
             distinct.setdefault(id(entry.value), entry)
     for entry in distinct.values():
         if isinstance(entry.value, Schedule):

@@ -79,6 +79,7 @@ def edit(names, old, new):
         (lambda: edit("seed-*.txt", "peak=0.025", "peak=0.03"), "does not start with the frozen script"),
         (lambda: edit("train_gpt.py", "peak=0.025", "peak=0.03"), "has changed since it was frozen"),
         (lambda: edit("seed-*.txt", " seq_len=1024 ", " seq_len=2048 "), "seq_len is 2048, not 1024"),
+        (lambda: edit("seed-*.txt", " log_format=2", ""), "do not give their settings"),
         (lambda: edit("seed-2.txt", "val_loss:3.27700", "val_loss:3.28500"), "margin is 0.00231"),
         (lambda: edit("seed-2.txt", "step:500/500", "stop"), "have no val_loss at step 500"),
         (lambda: edit("attempt.json", '"format": 2', '"format": 3'), "has format 3"),

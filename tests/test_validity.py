@@ -97,6 +97,13 @@ def test_refused(stages, message):
         check(*stages)
 
 
+def test_shampoos_rounds_are_whole_unless_a_schedule_gives_them():
+    check(Shampoo(rounds=Ramp(8, 12.5, end=20)))
+    for rounds in (2.5, Ramp(8, 0, end=5)):
+        with pytest.raises(RecipeError, match="whole number"):
+            check(Shampoo(rounds=rounds))
+
+
 def test_a_helper_whose_name_is_close_to_a_hook_is_no_slip():
     check(Shrunk(Ramp(0.0, 1.0, end=9)), Nesterov(), TwoMemories(0.8, 0.9, 0.5, during=0))
 

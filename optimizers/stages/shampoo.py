@@ -86,7 +86,7 @@ class Shampoo(Stage):
     def __post_init__(self) -> None:
         check_decay_rates(self, self.beta)
         check_not_negative(self, damping=self.damping)
-        check_counts(rounds=1 if isinstance(self.rounds, Schedule) else round(self.rounds))
+        check_counts(rounds=1 if isinstance(self.rounds, Schedule) else self.rounds)
 
     def init_state(self, weight: Tensor) -> State:
         count, rows, columns = weight.shape

@@ -71,9 +71,9 @@ class Record:
 
     @property
     def departure(self) -> str | None:
-        return self.result.departure or (
-            None if self.result.runs[0].settings else "its logs do not give their settings."
-        )
+        if "log_format" not in self.result.runs[0].settings:
+            return self.result.departure or "its logs do not give their settings."
+        return self.result.departure
 
     @property
     def place(self) -> Path:
