@@ -4,7 +4,6 @@ estimates the time and the memory. It computes no numbers, so it cannot find wro
 import json
 import os
 import re
-import struct
 import sys
 import tempfile
 from argparse import BooleanOptionalAction, Namespace
@@ -24,13 +23,13 @@ from optimizers.rare_work import kinds_of_step
 from speedrun.bundling.script import write_script
 from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS
 from speedrun.disk import write_whole
-from speedrun.logs.format import NOT_THE_BENCHMARK
 from speedrun.options import Parser, add_supervision_options, add_trainer_options, positive_int
 from speedrun.plan import Plan
 from speedrun.planning import plan_elsewhere
 from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.refusal import Refusal, brief_errors
-from speedrun.shards import HEADER_BYTES, SHARD_MAGIC, SHARD_TOKENS, SHARD_VERSION, fineweb_names
+from speedrun.runlog import departure_line
+from speedrun.shards import HEADER_BYTES, SHARD_TOKENS, fineweb_names, shard_header
 from speedrun.vetting import vet
 
 NODE_GPUS = 8
@@ -60,7 +59,7 @@ def write_empty_shards(folder: Path) -> None:
     folder.mkdir(parents=True)
     for name in fineweb_names(FINEWEB_TRAIN_SHARDS):
         with (folder / name).open("wb") as shard:
-            shard.write(struct.pack("<3i", SHARD_MAGIC, SHARD_VERSION, SHARD_TOKENS))
+            shard.write(shard_header(SHARD_TOKENS))
             shard.truncate(HEADER_BYTES + 2 * SHARD_TOKENS)
 
 
@@ -123,8 +122,8 @@ def telling_ranks(plan: Plan, ranks: int) -> list[int]:
 def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
     plan = plan_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
     plan.check_ranks(options.nproc_per_node)
-    if departures := (plan := vet(plan).plan).departures():
-        print(f"{NOT_THE_BENCHMARK}: {'; '.join(departures)}.")
+    if (plan := vet(plan).plan).departures():
+        print(departure_line(plan))
     (script := scratch / "train_gpt.py").write_text(write_script(plan), "utf-8")
     kinds, ranks = kinds_of_step(plan.recipe, plan.steps), options.rank or telling_ranks(plan, options.nproc_per_node)
     if len(kinds) > MOST_KINDS:

@@ -13,7 +13,7 @@ from optimizers.keys import Entry, find_entries, list_entries, words
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Schedule, times
 from optimizers.stage import Stage
-from optimizers.validity import orphans
+from optimizers.validity import is_ours, orphans
 
 CHANGE = re.compile(r"\s*(?P<key>[\w.-]+)\s*(?P<scales>\*?)=\s*(?P<value>\S.*)", re.DOTALL)
 OFF = "off"
@@ -70,7 +70,7 @@ def new_value(entry: Entry, text: str, scales: bool, recipe: Recipe) -> object:
     if new is None and entry.optional:
         wanted = kind_of(new)
     elif old is None:  # what a user's own stage takes in place of None is not known
-        is_numeric = isinstance(new, float) or type(holder_of(entry, recipe)).__module__.startswith("optimizers.")
+        is_numeric = isinstance(new, float) or is_ours(type(holder_of(entry, recipe)))
         wanted = "a number or a schedule" if is_numeric else kind_of(new)
     else:
         wanted = kind_of(old)

@@ -8,10 +8,11 @@ from speedrun.attempts.inputs import check_inputs
 from speedrun.bundling.script import portable, write_script
 from speedrun.catalogue import FINEWEB_FOLDER
 from speedrun.disk import write_whole
-from speedrun.logs.format import NOT_THE_BENCHMARK, fingerprint, with_seed
+from speedrun.logs.format import fingerprint, with_seed
 from speedrun.plan import Plan
 from speedrun.presets import BENCHMARK
 from speedrun.refusal import Refusal
+from speedrun.runlog import departure_line
 from speedrun.shards import fineweb_names
 from speedrun.sources import FineWeb, ShardFiles
 from speedrun.vetting import vet
@@ -25,7 +26,7 @@ def describe(plan: Plan, folder: Path, ranks: int) -> tuple[Attempt, str]:
         if ".." in Path(name).parts and not Path(name).is_absolute():
             raise Refusal(f"the recipe reads {name}, but each run has a folder of its own. Give that file's full path.")
     if plan.preset == BENCHMARK and plan.departures():
-        print(f"{NOT_THE_BENCHMARK}: {'; '.join(plan.departures())}.", file=sys.stderr)
+        print(departure_line(plan), file=sys.stderr)
     if isinstance(data, FineWeb | ShardFiles):
         names = fineweb_names(data.train_shards) if isinstance(data, FineWeb) else data.tokens
         shards = [str(data.folder.absolute() / name) for name in names]

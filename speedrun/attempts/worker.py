@@ -19,6 +19,7 @@ from speedrun.checkpoints import CheckpointFolder, Start, load_tensors
 from speedrun.memory import checkpoint_bytes
 from speedrun.options import trainer_parser
 from speedrun.refusal import Refusal, brief_errors
+from speedrun.supervising import from_first_rank
 from speedrun.supervisor import Supervisor
 
 DISK_BYTES_PER_S, MOST_SHARE_OF_TIME = 5e8, 0.02
@@ -62,12 +63,13 @@ class AttemptSupervisor(Supervisor):
         return is_due
 
 
-def last_whole_checkpoint(folder: CheckpointFolder) -> Path | None:
+def if_whole(checkpoint: Path) -> Path | None:
     try:
-        return next((path for path in folder.checkpoints()[-1:] if load_tensors(path, "checkpoint")), None)
+        load_tensors(checkpoint, "checkpoint")
     except Refusal as refusal:
         print(f"{refusal} The run starts again.", file=sys.stderr)
         return None
+    return checkpoint
 
 
 def main() -> None:
@@ -77,7 +79,9 @@ def main() -> None:
         supervisor = AttemptSupervisor(script.PLAN, device, text, trainer_parser("").parse_args([]))
         folder = CheckpointFolder(Path(sys.argv[1]), kept=1)
         folder.path.mkdir(exist_ok=True)
-        supervisor.use_folder(folder, Start(script.PLAN.seed, supervisor.path.name, last_whole_checkpoint(folder)), {})
+        saved = folder.checkpoints()
+        checkpoint = from_first_rank(lambda: if_whole(saved[-1])) if saved else None
+        supervisor.use_folder(folder, Start(script.PLAN.seed, supervisor.path.name, checkpoint), {})
         script.train(script.PLAN, device, supervisor)
 
 

@@ -79,8 +79,9 @@ def sweep(options: Namespace) -> int:
     points = grid_points(options.grid)
     variants: dict[object, tuple[Plan, int]] = {}
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
-        base = plan_variant(options, recipe, own)[0].recipe
-        left_out = [] if options.ablate is None else ablations(base, options.ablate)
+        left_out = []
+        if options.ablate is not None:
+            left_out = ablations(plan_variant(options, recipe, own)[0].recipe, options.ablate)
         for changes in [()] * (position == 0 or not options.grid) + points + left_out:
             plan, ranks = plan_variant(options, recipe, (*own, *changes))
             # A point of the grid that is the recipe itself needs no runs of its own.
