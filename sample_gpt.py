@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from speedrun.catalogue import VOCABULARIES
-from speedrun.checkpoints import WEIGHTS_FILE, load_tensors
-from speedrun.options import Parser, add_sample_options
-from speedrun.refusal import Refusal, brief_errors
-from speedrun.tokenizing import load_gpt2_encoding
-from train_gpt import GPT, Attention, OlderGPT
+from older_gpt import OlderGPT
+from speedrun.data.shards import VOCABULARIES
+from speedrun.data.tokenizing import load_gpt2_encoding
+from speedrun.errors import Refusal, brief_errors
+from speedrun.run.checkpoints import WEIGHTS_FILE, load_tensors
+from speedrun.run.options import Parser, add_sample_options
+from train_gpt import GPT, Attention
 
 
 def load_model(path: str | Path) -> tuple[nn.Module, dict[str, int]]:
@@ -36,20 +37,20 @@ def load_model(path: str | Path) -> tuple[nn.Module, dict[str, int]]:
     return model, sizes
 
 
-class Recall:
+class KVCache:
     """A layer's `attend` for a text that comes a token at a time, after a first pass of any length."""
 
     def __init__(self, layer: Attention) -> None:
         self.layer, self.past = layer, list[Tensor]()
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not self.past:
             self.past = [k, v]
-            return Attention.attend(self.layer, q, k, v, scale)
+            return Attention.attend(self.layer, q, k, v)
         k, v = self.past = [torch.cat(pair, dim=1) for pair in zip(self.past, (k, v), strict=True)]
-        q, k = self.layer.rotary(q.expand_as(k))[:, -1:], self.layer.rotary(k)  # so q is turned as the last position
-        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        return self.layer.proj(F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(-2))
+        q, k = self.layer.rotate(q.expand_as(k))[:, -1:], self.layer.rotate(k)  # so q is turned as the last position
+        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), scale=self.layer.scale)
+        return self.layer.proj(mixed.transpose(1, 2).flatten(-2))
 
 
 def next_logits(model: nn.Module, tokens: list[int], window: int) -> Iterator[Tensor]:
@@ -59,7 +60,7 @@ def next_logits(model: nn.Module, tokens: list[int], window: int) -> Iterator[Te
     try:
         while True:
             for layer in layers:
-                layer.attend = Recall(layer)
+                layer.attend = KVCache(layer)
             unseen = tokens[start:]
             while len(tokens) - start <= window:
                 yield model(torch.tensor([unseen], device=device))[0, -1]
@@ -78,8 +79,8 @@ def continue_tokens(
     tokens = list(tokens)
     for padded in islice(next_logits(model, tokens, window), count):
         logits = padded[: end + 1].double()
-        odds = ((logits - logits.max()) / max(temperature, 1e-9)).exp()
-        tokens.append(int(torch.multinomial(odds, 1)))
+        exp_logits = ((logits - logits.max()) / max(temperature, 1e-9)).exp()
+        tokens.append(int(torch.multinomial(exp_logits, 1)))
     return tokens
 
 

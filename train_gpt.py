@@ -7,41 +7,31 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 """
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from optimizers import Recipe, ShardedOptimizer, load_recipe
-from optimizers.engine.bucket import compiled_by_shape
-from optimizers.ranks import Ranks
-from optimizers.seeding import seed_everything
-from speedrun.attention import choose_attention
-from speedrun.cluster import send_to_device
-from speedrun.cross_entropy import CrossEntropy, score_chunk
-from speedrun.monitor import Monitor
-from speedrun.plan import Plan
-from speedrun.shards import Tokens, batches_in
+from optimizers import Recipe, build_optimizer, cpu, load_recipe
+from optimizers.engine.collectives import rank, sum_over_ranks, world_size
+from optimizers.engine.optimizer import Engine
+from optimizers.engine.stack import compiled_by_shape, upcast
+from optimizers.inits import seed_everything
+from speedrun.data.shards import Tokens, batches_in
+from speedrun.run.config import Config, usual_sizes
+from speedrun.run.monitor import Monitor
 
-# ---- The model ----
-# Activations have the embedding's dtype, bf16 on a GPU. Other weights are float32, and are cast for use.
-
-RMS_EPS = 2.0**-23
-ATTENTION_SCALE = 0.12
-LOGIT_CAP = 15
-TABULATED_POSITIONS = 1024
+# ---- The model. Activations have the embedding's dtype, bf16 on a GPU. Other weights are cast for use. ----
 
 
 def rms(x: Tensor, gains: Tensor | None = None) -> Tensor:
-    return F.rms_norm(x, (x.size(-1),), gains, RMS_EPS)
+    return F.rms_norm(x, (x.size(-1),), gains, eps=2.0**-23)
 
 
 class RMSNorm(nn.Module):
@@ -54,70 +44,49 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, beside: tuple[nn.Linear, ...] = ()) -> Tensor:
+    def forward(self, x: Tensor, *beside: nn.Linear) -> Tensor:
         """With layers `beside` it, all their outputs from one product."""
-        layers = (self, *beside)
-        bias = None if self.bias is None else joined([layer.bias for layer in layers], x.dtype)
-        return F.linear(x, joined([layer.weight for layer in layers], x.dtype), bias)
-
-
-def joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype)
-
-
-class Rotary(nn.Module):
-    """Turn the two halves of each head by position × frequency."""
-
-    frequencies: Tensor
-    table: Tensor
-
-    def __init__(self, frequencies: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("frequencies", frequencies, persistent=False)
-        self.register_buffer("table", self.tabulate(TABULATED_POSITIONS), persistent=False)
-
-    def tabulate(self, length: int) -> Tensor:
-        angles = torch.arange(length, device=self.frequencies.device)[:, None, None] * self.frequencies
-        return torch.stack([angles.cos().repeat(1, 1, 2), torch.cat([angles.sin(), -angles.sin()], dim=-1)])
-
-    def forward(self, heads: Tensor) -> Tensor:
-        length, wide = heads.size(1), heads.float()
-        cos, sin = self.table[:, :length] if length <= TABULATED_POSITIONS else self.tabulate(length)
-        swapped = wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-        return (wide * cos).addcmul(swapped, sin).type_as(heads)
+        parts = zip(*([p.type_as(x) for p in layer.parameters()] for layer in (self, *beside)), strict=True)
+        return F.linear(x, *(torch.cat(part) if beside else part[0] for part in parts))
 
 
 class Attention(nn.Module):
     same_input = ("q", "k", "v")  # so that Newton-Muon measures their input once
+    backend = ""  # the name of an SDPBackend; with none, torch chooses
+    frequencies: Tensor
 
-    def __init__(self, width: int, frequencies: Tensor, bias: bool = True) -> None:
+    def __init__(self, width: int, frequencies: Tensor, scale: float = 0.12, bias: bool = True) -> None:
         super().__init__()
-        self.head_dim = 2 * len(frequencies)
+        self.head_dim, self.scale = 2 * len(frequencies), scale
         self.q, self.k, self.v, self.proj = (Linear(width, width, bias) for _ in range(4))
-        self.rotary = Rotary(frequencies)
-        self.backend = ""  # the name of an SDPBackend; with none, torch chooses
+        self.register_buffer("frequencies", frequencies, persistent=False)
 
     def heads(self, x: Tensor) -> list[Tensor]:
         is_fused = torch.compiler.is_compiling()  # which bypasses the hooks of k and v
-        parts = self.q(x, beside=(self.k, self.v)).chunk(3, dim=-1) if is_fused else (self.q(x), self.k(x), self.v(x))
+        parts = self.q(x, self.k, self.v).chunk(3, dim=-1) if is_fused else (self.q(x), self.k(x), self.v(x))
         return [part.unflatten(-1, (-1, self.head_dim)) for part in parts]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in (self.rotary(q), self.rotary(k), v))
+    def rotate(self, heads: Tensor) -> Tensor:
+        """Turn the two halves of each head by position × frequency."""
+        angles, wide = torch.arange(heads.size(1), device=heads.device)[:, None, None] * self.frequencies, heads.float()
+        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([angles.sin(), -angles.sin()], dim=-1)
+        return (wide * cos).addcmul(wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2), sin).type_as(heads)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (part.transpose(1, 2) for part in (self.rotate(q), self.rotate(k), v))
         with sdpa_kernel(getattr(SDPBackend, self.backend)) if self.backend else nullcontext():
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale)
         return self.proj(mixed.transpose(1, 2).flatten(-2))
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.heads(x)
-        return self.attend(rms(q), rms(k), v, ATTENTION_SCALE)
+        return self.attend(rms(q), rms(k), v)
 
 
 class MLP(nn.Module):
     def __init__(self, width: int, bias: bool = True) -> None:
         super().__init__()
-        self.fc = Linear(width, 4 * width, bias)
-        self.proj = Linear(4 * width, width, bias)
+        self.fc, self.proj = Linear(width, 4 * width, bias), Linear(4 * width, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.proj(self.fc(x).relu().square())
@@ -126,34 +95,21 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, width: int, head_dim: int) -> None:
         super().__init__()
-        self.norm1 = RMSNorm(width)
-        turning = (1 / 1024) ** torch.linspace(0, 1, head_dim // 4)
-        self.attn = Attention(width, frequencies=torch.cat([turning, torch.zeros_like(turning)]))
-        self.norm2 = RMSNorm(width)
-        self.mlp = MLP(width)
+        frequencies = F.pad((1 / 1024) ** torch.linspace(0, 1, head_dim // 4), (0, head_dim // 4))
+        self.norm1, self.attn = RMSNorm(width), Attention(width, frequencies)
+        self.norm2, self.mlp = RMSNorm(width), MLP(width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
         return x + self.mlp(self.norm2(x))
 
 
-class Head(Linear):
-    def __init__(self, width: int, vocab_size: int) -> None:
-        super().__init__(width, vocab_size)
-        self.loss = CrossEntropy(LOGIT_CAP)
-
-    def forward(self, x: Tensor, targets: Any = None) -> Tensor:
-        return self.loss(x, self.weight, self.bias, targets)
-
-
 class GPT(nn.Module):
     def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
         super().__init__()
-        self.embed = nn.Embedding(vocab_size, model_dim)
-        self.norm1 = RMSNorm(model_dim)
+        self.embed, self.norm1 = nn.Embedding(vocab_size, model_dim), RMSNorm(model_dim)
         self.blocks = nn.ModuleList(Block(model_dim, head_dim) for _ in range(num_layers))
-        self.norm2 = RMSNorm(model_dim)
-        self.proj = Head(model_dim, vocab_size)
+        self.norm2, self.proj = RMSNorm(model_dim), Head(model_dim, vocab_size)
 
     def use_bf16(self) -> None:
         self.embed.bfloat16()
@@ -166,61 +122,69 @@ class GPT(nn.Module):
         return self.proj(self.norm2(x), targets=targets)
 
 
-# ---- The older model ----
-# Track 1's record 4, on which Newton-Muon was published. Its weights and its residual stream stay float32.
+# ---- The loss. It goes a chunk of tokens at a time, with its gradients, so all the logits are never held. ----
 
 
-class OlderAttention(Attention):
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.heads(x)
-        return self.attend(q, k, v, self.head_dim**-0.5)
+def capped(z: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits z·s, and s = 15 / sqrt(z² + 15²). Their derivative in z is s³."""
+    shrink = torch.addcmul(z.new_ones(()), z, z, value=15**-2).rsqrt_()
+    return z * shrink, shrink
 
 
-class OlderMLP(MLP):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj(F.gelu(self.fc(x)))
+def chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor, bias: Tensor) -> tuple[Tensor, Any]:
+    """The summed loss and its gradient in x. The gradients in the weight and the bias are added to `grads`, if any."""
+    logits, shrink = capped(upcast(F.linear(x, weight, bias)))
+    total = (exp_logits := logits.exp()).sum(-1, keepdim=True)  # a capped logit cannot overflow
+    loss = (total.log() - logits.gather(-1, targets[:, None])).sum()
+    if not grads:
+        return loss, None
+    error = softmax_error(exp_logits, total, targets).mul_(shrink.pow_(3)).to(x.dtype)
+    grads[0].add_(error.T @ x)
+    grads[1].add_(error.sum(0, dtype=grads[1].dtype))
+    return loss, error @ weight
 
 
-def older_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return F.rms_norm(x, (x.size(-1),), eps=1e-6).to(dtype)
+@cpu.shortcut(cpu.softmax_error_in_place)
+def softmax_error(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor:
+    return exp_logits / total - (torch.arange(exp_logits.size(-1), device=total.device) == targets[:, None]).float()
 
 
-class OlderBlock(nn.Module):
-    def __init__(self, width: int, head_dim: int, num_layers: int) -> None:
-        super().__init__()
-        self.attn = OlderAttention(width, 10000 ** (-torch.arange(0, head_dim, 2) / head_dim), bias=False)
-        self.mlp = OlderMLP(width, bias=False)
-        self.depth_scale = (2 * num_layers) ** 0.5
+class ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, score: Callable[..., Any], learns: bool, targets: Tensor, x: Tensor, *head: Tensor) -> Tensor:
+        grads, cast = [torch.zeros_like(upcast(p)) for p in head if learns], [p.detach().type_as(x) for p in head]
+        # 4 MB of logits stay in a CPU's cache, and 2 GB keep a GPU's products large.
+        count = math.ceil(len(x) / max(64, (2**20 if x.is_cpu else 2**30) // len(head[0])))
+        scores = [
+            score(*chunk, grads, *cast) for chunk in zip(x.detach().chunk(count), targets.chunk(count), strict=True)
+        ]
+        if learns:
+            ctx.save_for_backward(torch.cat([grad for _, grad in scores]), *grads)
+        return torch.stack([loss for loss, _ in scores]).sum()
 
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        x = x + self.attn(older_norm(x, dtype)) / self.depth_scale
-        return x + self.mlp(older_norm(x, dtype))
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError("the chunked loss has no second derivative; take the logits with model(inputs)")
+        return None, None, None, *(saved * grad for saved in ctx.saved_tensors)
 
 
-class OlderGPT(nn.Module):
-    """No biases, gains or cap on the logits, and an output layer that is the embedding."""
+class Head(nn.Linear):
+    score = staticmethod(chunk_loss)
 
-    def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
-        super().__init__()
-        self.is_bf16 = False
-        self.embed = nn.Embedding(vocab_size, model_dim)
-        self.blocks = nn.ModuleList(OlderBlock(model_dim, head_dim, num_layers) for _ in range(num_layers))
-        self.loss = CrossEntropy(cap=None)
-
-    def use_bf16(self) -> None:
-        self.is_bf16 = True
-
-    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The cross-entropy, summed over the tokens. With no targets, the logits."""
-        x = self.embed(inputs)
-        dtype = torch.bfloat16 if self.is_bf16 else x.dtype
-        for block in self.blocks:
-            x = block(x, dtype)
-        return self.loss(older_norm(x, dtype), self.embed.weight, None, targets)
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return capped(upcast(F.linear(x, self.weight.type_as(x), self.bias.type_as(x))))[0]
+        tokens = targets.flatten(), x.flatten(0, -2)
+        return ChunkedLoss.apply(self.score, torch.is_grad_enabled(), *tokens, self.weight, self.bias)
 
 
 def model_class(recipe: Recipe) -> type[nn.Module]:
-    return OlderGPT if recipe.older_model else GPT
+    if not recipe.older_model:
+        return GPT
+    from older_gpt import OlderGPT
+
+    return OlderGPT
 
 
 def build_model(
@@ -232,8 +196,8 @@ def build_model(
 ) -> nn.Module:
     """The recipe's model with its initial weights, in float32 on the CPU. The sizes default to its benchmark's."""
     recipe = load_recipe(recipe)
-    vocab_size = vocab_size or (50257 if recipe.older_model else 50304)
-    head_dim = head_dim or (64 if recipe.older_model else 128)
+    usual = usual_sizes(recipe)
+    vocab_size, head_dim = vocab_size or usual["vocab_size"], head_dim or usual["head_dim"]
     if model_dim % head_dim or head_dim % 4:
         raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
     model = model_class(recipe)(vocab_size, num_layers, model_dim, head_dim)
@@ -241,120 +205,89 @@ def build_model(
     return model
 
 
-# ---- The batches ----
-
-MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
+# ---- The batches and the loop ----
 
 
-def read_tokens(shard: Tokens, index: int, plan: Plan) -> Tensor:
-    """This rank's run of tokens in a shard's batch `index`."""
-    ranks = Ranks.current()
-    share = plan.batch_tokens // ranks.count
-    start = index * plan.batch_tokens + ranks.rank * share
-    return torch.from_numpy(np.array(shard[start : start + share + 1], dtype=np.int64))
+def read_batch(shard: Tokens, index: int, config: Config, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """This rank's share of a shard's batch `index`, as micro-batches of inputs and targets."""
+    share = config.batch_tokens // world_size()
+    tokens = torch.from_numpy(shard[index * config.batch_tokens + rank() * share :][: share + 1].astype("int64"))
+    both = torch.stack([tokens[:-1], tokens[1:]]).view(2, -1, config.seq_len)
+    inputs, targets = both.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else both
+    return list(zip(inputs.split(config.micro_batch), targets.split(config.micro_batch), strict=True))
 
 
-def micro_batches(tokens: Tensor, plan: Plan, device: torch.device) -> MicroBatches:
-    inputs, targets = (send_to_device(part, device).view(-1, plan.seq_len) for part in (tokens[:-1], tokens[1:]))
-    return list(zip(inputs.split(plan.micro_batch), targets.split(plan.micro_batch), strict=True))
+def training_batches(shards: list[Tokens], config: Config, device: torch.device, skip: int = 0) -> Iterator[Any]:
+    places = ((shard, index) for shard in shards for index in range(batches_in(len(shard), config.batch_tokens)))
+    return (read_batch(shard, index, config, device) for shard, index in islice(places, skip, None))
 
 
-def training_batches(shards: list[Tokens], plan: Plan, device: torch.device, skip: int = 0) -> Iterator[MicroBatches]:
-    """A thread reads one batch ahead, so that the disk never holds up a step."""
-    places = ((shard, index) for shard in shards for index in range(batches_in(len(shard), plan.batch_tokens)))
-    with ThreadPoolExecutor(1) as reader:
-        reads = (reader.submit(read_tokens, shard, index, plan) for shard, index in islice(places, skip, None))
-        ahead = next(reads, None)
-        while ahead is not None:
-            current, ahead = ahead, next(reads, None)
-            yield micro_batches(current.result(), plan, device)
-
-
-# ---- The loop ----
-
-
-def backpropagate(model: nn.Module, batch: MicroBatches, plan: Plan) -> Tensor:
+def backpropagate(model: nn.Module, batch: list[tuple[Tensor, Tensor]], config: Config) -> Tensor:
     """Add up the gradients of the micro-batches, and return their summed loss."""
     losses = []
     for inputs, targets in batch:
         loss = model(inputs, targets)
-        (loss / plan.batch_tokens if plan.recipe.older_model else loss).backward()
+        loss.backward(torch.full_like(loss, config.loss_scale))
         losses.append(loss.detach())
     return torch.stack(losses).sum()
 
 
 @torch.no_grad()
-def validation_loss(model: nn.Module, shard: Tokens, plan: Plan, device: torch.device) -> float:
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for index in range(plan.val_tokens // plan.batch_tokens):
-        for inputs, targets in micro_batches(read_tokens(shard, index, plan), plan, device):
-            total += model(inputs, targets)
-    return Ranks.current().sum_(total).item() / plan.val_tokens
+def validation_loss(model: nn.Module, shard: Tokens, config: Config, device: torch.device) -> float:
+    batches = (read_batch(shard, index, config, device) for index in range(config.val_tokens // config.batch_tokens))
+    total = torch.stack([model(*micro_batch) for batch in batches for micro_batch in batch]).double().sum()
+    return sum_over_ranks(total).item() / config.val_tokens
 
 
-def compile_by_parts(model: Any) -> None:
-    """One graph serves every block, and each block hands over its gradients as soon as it has them."""
-    parts: list[Any] = [*model.blocks, *(child for child in model.children() if isinstance(child, RMSNorm))]
-    for part in parts:
-        part.forward = compiled_by_shape(part.forward)
-    for loss in (module for module in model.modules() if isinstance(module, CrossEntropy)):
-        loss.score = compiled_by_shape(score_chunk)
-
-
-def set_up(plan: Plan, device: torch.device) -> tuple[nn.Module, ShardedOptimizer]:
-    seed_everything(plan.seed)
-    model: Any = model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
-    plan.recipe.init(model)
+def set_up(config: Config, device: torch.device) -> tuple[nn.Module, Engine]:
+    seed_everything(config.seed)
+    model: Any = build_model(config.recipe, config.vocab_size, config.num_layers, config.model_dim, config.head_dim)
     model.to(device)
-    if plan.bf16:
+    if config.bf16:
         model.use_bf16()
-    optimizer = ShardedOptimizer(plan.recipe, model, plan.steps, plan.backend, plan.compiled)
-    if optimizer.ranks.connected:
-        parts = [*model.blocks, *(child for child in model.children() if child is not model.blocks)]
-        optimizer.overlap(model, parts, math.ceil(plan.batch_sequences / optimizer.ranks.count / plan.micro_batch))
-    if plan.compiled:
-        compile_by_parts(model)
+    optimizer = build_optimizer(config.recipe, model, config.steps, backend=config.backend, compiled=config.compiled)
+    parts = [*model.blocks, *(child for child in model.children() if child is not model.blocks)]
+    optimizer.overlap(model, parts, math.ceil(config.batch_sequences / world_size() / config.micro_batch))
+    for block in model.blocks:
+        block.attn.backend = config.attention
+    if config.compiled:  # by parts: one graph serves every block, and each hands over its gradients when it has them
+        for part in [*model.blocks, *(part for part in parts if isinstance(part, RMSNorm))]:
+            part.forward = compiled_by_shape(part.forward)
+        parts[-1].score = compiled_by_shape(parts[-1].score)
     return model, optimizer
 
 
-def train(plan: Plan, device: torch.device, monitor: Monitor) -> None:
-    plan.check_ranks(Ranks.current().count)
-    val_shard, *train_shards = plan.data.open_shards()
-    model, optimizer = set_up(plan, device)
-    monitor.start()
-    if device.type == "cuda":
-        monitor.note_attention(choose_attention(model, plan, device))
-        optimizer.zero_grad()  # or else a measurement would count the trial's pass
-    if plan.compiled:
-        optimizer.warm_up(lambda: backpropagate(model, next(training_batches(train_shards, plan, device)), plan))
+def train(config: Config, device: torch.device, monitor: Monitor) -> None:
+    assert config.batch_sequences % world_size() == 0, "the ranks must divide the sequences of a batch"
+    val_shard, *train_shards = config.data.open_shards()
+    model, optimizer = set_up(config, device)
+    monitor.start(model, optimizer)
+    if config.compiled:
+        optimizer.warm_up(lambda: backpropagate(model, read_batch(train_shards[0], 0, config, device), config))
 
     def validate(step: int) -> None:
-        optimizer.finish_step()
-        if plan.recipe.refreshes:
-            optimizer.finish_refresh()
         with monitor.clock_stopped():
-            with optimizer.evaluation():
-                losses = {"val_loss": validation_loss(model, val_shard, plan, device)}
-            if plan.recipe.evaluates_other_weights:
-                with optimizer.evaluation(raw=True):
-                    losses["val_raw_loss"] = validation_loss(model, val_shard, plan, device)
+            losses = {}
+            for name in ["val_loss", "val_raw_loss"] if optimizer.shows_other_weights else ["val_loss"]:
+                with optimizer.evaluation(raw=name == "val_raw_loss"):
+                    losses[name] = validation_loss(model, val_shard, config, device)
             monitor.validated(step, losses)
 
-    if (done := monitor.resume(model, optimizer)) == 0:
+    if (done := monitor.resume()) == 0:
         validate(0)
-    batches = training_batches(train_shards, plan, device, skip=done)
-    for step in range(done + 1, plan.steps + 1):
-        monitor.backpropagated(backpropagate(model, next(batches), plan))
+    batches = training_batches(train_shards, config, device, skip=done)
+    for step in range(done + 1, config.steps + 1):
+        monitor.backpropagated(backpropagate(model, next(batches), config))
         optimizer.step()
         optimizer.zero_grad()
-        monitor.stepped(step, optimizer.finite)
-        if plan.validates_at(step):
+        monitor.stepped(step)
+        if config.validates_at(step):
             validate(step)
         monitor.between_steps(step)
 
 
 def main() -> None:
-    from speedrun.supervising import supervise  # the rest of this file needs only torch and numpy
+    from speedrun.run.worker import supervise  # the rest of this file needs only torch and numpy
 
     supervise(train, Path(__file__))
 

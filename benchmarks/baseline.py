@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks.plain import PlainOptimizer, Setup, kind_of, plain_iterates
 from benchmarks.plain_best import PLAIN_BEST
-from speedrun.reference import plain_loss
+from speedrun.bundle.reference import plain_loss
 
 
 class Baseline:

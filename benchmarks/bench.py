@@ -8,17 +8,17 @@ from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import BASELINE_RECIPES, VOCABULARY, made_up_plan
+from benchmarks.contenders import BASELINE_RECIPES, VOCABULARY, made_up_config
 from benchmarks.counts import count_all
 from benchmarks.tables import count_lines, hardware, timing_lines
 from benchmarks.timing import TIMED, time_one
-from optimizers.ranks import Ranks
-from speedrun.cluster import process_group
-from speedrun.machine import check_compiler, choose_device, gpu_limits_explained, rank_environment, usual_ranks
-from speedrun.options import Parser, add_ranks_option, positive_int
-from speedrun.plan import Plan
-from speedrun.planning import usual_preset
-from speedrun.refusal import brief_errors
+from optimizers.engine.collectives import rank, world_size
+from speedrun.errors import brief_errors
+from speedrun.run.config import Config
+from speedrun.run.machine import check_compiler, choose_device, gpu_limits_explained, rank_environment, usual_ranks
+from speedrun.run.monitor import process_group
+from speedrun.run.options import Parser, add_ranks_option, positive_int
+from speedrun.run.preflight import usual_preset
 
 
 def bench_parser() -> Parser:
@@ -36,15 +36,15 @@ def bench_parser() -> Parser:
     return parser
 
 
-def plan_of(options: Namespace, recipe: str, device: str) -> Plan:
+def plan_of(options: Namespace, recipe: str, device: str) -> Config:
     compiled = device == "cuda" if options.compile is None else options.compile
     changes = {"micro_batch": options.micro_batch} if options.micro_batch else {}
-    return made_up_plan(recipe, options.preset or usual_preset(device), device, compiled, **changes)
+    return made_up_config(recipe, options.preset or usual_preset(device), device, compiled, **changes)
 
 
 def note(options: Namespace, section: str, key: str, found: Any, lines: list[str]) -> None:
     """Each figure is saved as soon as it is known."""
-    if Ranks.current().rank == 0:
+    if rank() == 0:
         saved = json.loads(options.json.read_text())
         saved[section][key] = found
         options.json.write_text(json.dumps(saved, indent=1) + "\n")
@@ -53,8 +53,8 @@ def note(options: Namespace, section: str, key: str, found: Any, lines: list[str
 
 def time_on_this_rank(options: Namespace, kind: str) -> None:
     with gpu_limits_explained(kind), process_group(kind) as device:
-        plan = plan_of(options, "muon", kind)
-        setting = f"{plan.preset}, {Ranks.current().count} ranks, compiled={plan.compiled}, bf16={plan.bf16}"
+        config = plan_of(options, "muon", kind)
+        setting = f"{config.preset}, {world_size()} ranks, compiled={config.compiled}, bf16={config.bf16}"
         note(options, "times", "on", f"{hardware(device)}; {setting}", [f"Times on {hardware(device)}; {setting}"])
         for recipe in options.recipes:
             found = time_one(recipe, lambda name: plan_of(options, name, kind), device, options.rounds)
@@ -67,9 +67,9 @@ def main() -> int:
     if "RANK" in os.environ:
         time_on_this_rank(options, device)
         return 0
-    ranks, plan, status = options.nproc_per_node or usual_ranks(device), plan_of(options, "muon", device), 0
-    plan.check_ranks(ranks)
-    if plan.compiled:
+    ranks, config, status = options.nproc_per_node or usual_ranks(device), plan_of(options, "muon", device), 0
+    config.check_ranks(ranks)
+    if config.compiled:
         check_compiler(device)
     options.json.write_text(json.dumps({"format": 1, "times": {}, "counts": {}}))
     if options.only != "counts":

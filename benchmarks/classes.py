@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
-from speedrun.options import Parser, positive_int
-from speedrun.refusal import brief_errors
+from speedrun.errors import brief_errors
+from speedrun.run.options import Parser, positive_int
 from train_gpt import build_model
 
 PERIOD, LAYERS, VOCABULARY = 16, 2, 320

@@ -15,8 +15,8 @@ import time
 from multiprocessing import Process
 from pathlib import Path
 
-from speedrun.options import Parser, trainer_parser
-from speedrun.refusal import Refusal, brief_errors
+from speedrun.errors import Refusal, brief_errors
+from speedrun.run.options import Parser, trainer_parser
 
 TINY = "--preset tiny --device cpu"
 ONE_RANK = f"{TINY} --nproc-per-node 1"
@@ -66,21 +66,23 @@ def time_command(arguments: list[str], folder: Path) -> tuple[float, float]:
 
 def write_inputs(folder: Path) -> None:
     """In a process of its own, since a child's peak of memory starts at its parent's."""
-    from speedrun.bundling.script import write_script
-    from speedrun.checkpoints import save_tensors
-    from speedrun.logs.format import LOG_SEPARATOR, with_seed
-    from speedrun.planning import plan_elsewhere
+    from speedrun.bundle.script import write_script
+    from speedrun.logs.reading import LOG_SEPARATOR, with_seed
+    from speedrun.run.checkpoints import save_tensors
+    from speedrun.run.preflight import config_elsewhere
     from train_gpt import build_model
 
-    script = write_script(plan := plan_elsewhere(trainer_parser("").parse_args(["--recipe=frontier"])))
+    script = write_script(config := config_elsewhere(trainer_parser("").parse_args(["--recipe=frontier"])))
     for megabytes in (0.1, 100):
         (folder / f"{megabytes}MB.txt").write_text(script * round(1e6 * megabytes / len(script)), "utf-8")
-    chance, steps = random.Random(0), [step for step in range(plan.steps + 1) if plan.validates_at(step)]
+    chance, steps = random.Random(0), [step for step in range(config.steps + 1) if config.validates_at(step)]
     for count in (8, 1000):
         (logs := folder / f"{count}-logs").mkdir()
         for seed in range(count):
-            losses = {step: chance.gauss(3.27 + 7.5 * (1 - step / plan.steps) ** 4, 0.0013) for step in steps}
-            lines = [f"step:{t}/{plan.steps} val_loss:{loss:.5f} train_time:{t / 5:.3f}s" for t, loss in losses.items()]
+            losses = {step: chance.gauss(3.27 + 7.5 * (1 - step / config.steps) ** 4, 0.0013) for step in steps}
+            lines = [
+                f"step:{t}/{config.steps} val_loss:{loss:.5f} train_time:{t / 5:.3f}s" for t, loss in losses.items()
+            ]
             parts = [with_seed(script, seed), LOG_SEPARATOR, "Running PyTorch", LOG_SEPARATOR, *lines]
             (logs / f"{seed}.txt").write_text("\n".join(parts) + "\n", "utf-8")
     for name, sizes, seq_len in (("tiny", (320, 3, 96, 32), 64), ("124M", (50304, 12, 768, 128), 1024)):

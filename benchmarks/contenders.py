@@ -10,23 +10,23 @@ from torch import Tensor
 import train_gpt
 from benchmarks.baseline import Baseline
 from optimizers import load_recipe
-from speedrun.attention import choose_attention
-from speedrun.plan import Plan
+from speedrun.data.sources import MadeUpText
 from speedrun.presets import BENCHMARK, PRESETS
-from speedrun.sources import MadeUpText
+from speedrun.run.attention import choose_attention
+from speedrun.run.config import Config
 
 BASELINE_RECIPES = ("muon", "contra-soft", "soap-muon", "frontier")
 VOCABULARY = {BENCHMARK: 50304, "small": 50304, "tiny": 320, "toy": 64}
 TOY = {"num_layers": 2, "model_dim": 32, "head_dim": 16, "seq_len": 16, "batch_sequences": 16, "micro_batch": 8}
 
 
-def made_up_plan(recipe: str, size: str, device: str, compiled: bool, **changes: Any) -> Plan:
+def made_up_config(recipe: str, size: str, device: str, compiled: bool, **changes: Any) -> Config:
     """A run of a preset, or of the still smaller `toy`, in the dtypes that the trainer takes on this device."""
     preset = replace(PRESETS["tiny"], **TOY) if size == "toy" else PRESETS[size]
     settings: dict[str, Any] = asdict(preset) | {"steps": load_recipe(recipe).steps, "bf16": device != "cpu", "seed": 0}
     settings |= {"val_tokens": preset.batch_tokens, "vocab_size": VOCABULARY[size]} | changes
     data = MadeUpText(VOCABULARY[size], 8 * preset.batch_tokens)
-    return Plan(
+    return Config(
         **settings,
         recipe=load_recipe(recipe),
         recipe_name=recipe,
@@ -37,19 +37,19 @@ def made_up_plan(recipe: str, size: str, device: str, compiled: bool, **changes:
     )
 
 
-def batches_of(plan: Plan, device: torch.device) -> Iterator[train_gpt.MicroBatches]:
-    return train_gpt.training_batches(plan.data.open_shards(), plan, device)
+def batches_of(config: Config, device: torch.device) -> Iterator[train_gpt.MicroBatches]:
+    return train_gpt.training_batches(config.data.open_shards(), config, device)
 
 
 class Ours:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan = plan
-        self.model, self.optimizer = train_gpt.set_up(plan, device)
-        self.attention = choose_attention(self.model, plan, device) if device.type == "cuda" else "torch's choice"
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config = config
+        self.model, self.optimizer = train_gpt.set_up(config, device)
+        self.attention = choose_attention(self.model, config, device) if device.type == "cuda" else "torch's choice"
         self.optimizer.zero_grad()
 
     def backpropagate(self, batch: train_gpt.MicroBatches) -> Tensor:
-        return train_gpt.backpropagate(self.model, batch, self.plan)
+        return train_gpt.backpropagate(self.model, batch, self.config)
 
     def update(self) -> None:
         self.optimizer.step()
@@ -62,17 +62,18 @@ class Ours:
 
     def finish(self) -> None:
         self.optimizer.finish_step()
-        self.optimizer.finish_refresh()
 
 
-def baseline_for(plan: Plan, device: torch.device) -> Baseline:
+def baseline_for(config: Config, device: torch.device) -> Baseline:
     """From the same initial weights as ours. Its attention is what torch chooses, as in upstream's baseline."""
-    torch.manual_seed(plan.seed)
-    model: Any = train_gpt.build_model(plan.recipe, plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
+    torch.manual_seed(config.seed)
+    model: Any = train_gpt.build_model(
+        config.recipe, config.vocab_size, config.num_layers, config.model_dim, config.head_dim
+    )
     model.to(device)
-    if plan.bf16:
+    if config.bf16:
         model.use_bf16()
-    return Baseline(plan.recipe_name, model, plan.head_dim, plan.bf16, plan.compiled)
+    return Baseline(config.recipe_name, model, config.head_dim, config.bf16, config.compiled)
 
 
 Contender: TypeAlias = Ours | Baseline

@@ -20,9 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.contenders import Contender, Ours, baseline_for, made_up_plan
-from speedrun.plan import Plan
+from benchmarks.contenders import Contender, Ours, baseline_for, made_up_config
 from speedrun.presets import BENCHMARK
+from speedrun.run.config import Config
 
 META = torch.device("meta")
 KNOWN_RESULTS: dict[object, Tensor | None] = {}  # None for a result that is the first argument
@@ -94,9 +94,9 @@ def pretended(rank: int, ranks: int) -> Iterator[Meter]:
         dist.destroy_process_group()
 
 
-def made(is_ours: bool, plan: Plan) -> Contender:
+def made(is_ours: bool, config: Config) -> Contender:
     with META:
-        return Ours(plan, META) if is_ours else baseline_for(plan, META)
+        return Ours(config, META) if is_ours else baseline_for(config, META)
 
 
 def update_flops(contender: Contender, meter: Meter) -> int:
@@ -113,15 +113,15 @@ def update_flops(contender: Contender, meter: Meter) -> int:
 
 def count_step(is_ours: bool, recipe: str, ranks: int) -> dict[str, float]:
     """Of rank 0. One micro-batch is run, and its FLOPs are multiplied."""
-    plan = made_up_plan(recipe, BENCHMARK, "meta", compiled=False)
-    rows = min(plan.micro_batch, plan.batch_sequences // ranks)
+    config = made_up_config(recipe, BENCHMARK, "meta", compiled=False)
+    rows = min(config.micro_batch, config.batch_sequences // ranks)
     with pretended(0, ranks) as meter:
-        contender = made(is_ours, replace(plan, batch_sequences=rows * ranks))
+        contender = made(is_ours, replace(config, batch_sequences=rows * ranks))
         optimizer_flops = update_flops(contender, meter)
         meter.flops, meter.peak, meter.collectives = 0, meter.live, []
-        tokens = torch.empty(rows, plan.seq_len, dtype=torch.int64, device=META)
+        tokens = torch.empty(rows, config.seq_len, dtype=torch.int64, device=META)
         contender.backpropagate([(tokens, tokens)])
-        model_flops = meter.flops * (plan.batch_sequences // (rows * ranks))
+        model_flops = meter.flops * (config.batch_sequences // (rows * ranks))
         contender.update()
         contender.finish()
     sent = sum(size for _, size in meter.collectives)
@@ -130,21 +130,21 @@ def count_step(is_ours: bool, recipe: str, ranks: int) -> dict[str, float]:
 
 
 def hidden_share(contender: Contender) -> float:
-    """Of the bytes, those that travel beside a block's pass: all but the lanes that the embedding or block 0 is in."""
+    """Of the bytes, those that travel beside a block's pass: all but the buckets that the embedding or block 0 is in."""
     if not isinstance(contender, Ours):
         return 0
-    sizes = {lane: lane.buffer.nbytes for lane in contender.optimizer.lanes}
+    sizes = {bucket: bucket.buffer.nbytes for bucket in contender.optimizer.buckets}
     first = ("embed.", "norm1.", "blocks.0.")
-    hidden = sum(size for lane, size in sizes.items() if not any(p.name.startswith(first) for p in lane.pieces))
+    hidden = sum(size for one, size in sizes.items() if not any(s.name.startswith(first) for s in one.shards))
     return hidden / sum(sizes.values())
 
 
 def busiest_over_mean(is_ours: bool, recipe: str, ranks: int) -> float:
     """Of the FLOPs in the optimizer's products."""
-    plan, work = made_up_plan(recipe, BENCHMARK, "meta", compiled=False), []
+    config, work = made_up_config(recipe, BENCHMARK, "meta", compiled=False), []
     for rank in range(ranks):
         with pretended(rank, ranks) as meter:
-            work.append(update_flops(made(is_ours, plan), meter))
+            work.append(update_flops(made(is_ours, config), meter))
     return max(work) * ranks / sum(work)
 
 

@@ -18,19 +18,26 @@ from benchmarks.null_gpu.findings import REPORT_FORMAT, judge_script, judge_tour
 from benchmarks.null_gpu.launch import null_environment, run_rank
 from benchmarks.null_gpu.timeline import Interval, read_trace
 from optimizers import RecipeError
-from optimizers.engine.layout import plan_stacks
-from optimizers.rare_work import kinds_of_step
-from speedrun.bundling.script import write_script
-from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS
+from optimizers.engine.collectives import assign_shards
+from optimizers.engine.phases import kinds_of_step
+from speedrun.bundle.checks import check_script
+from speedrun.bundle.host import Host
+from speedrun.bundle.script import write_script
+from speedrun.data.shards import (
+    FINEWEB_FOLDER,
+    FINEWEB_TRAIN_SHARDS,
+    HEADER_BYTES,
+    SHARD_TOKENS,
+    fineweb_names,
+    shard_header,
+)
 from speedrun.disk import write_whole
-from speedrun.options import Parser, add_supervision_options, add_trainer_options, positive_int
-from speedrun.plan import Plan
-from speedrun.planning import plan_elsewhere
-from speedrun.presets import BENCHMARK, PRESETS
-from speedrun.refusal import Refusal, brief_errors
-from speedrun.runlog import departure_line
-from speedrun.shards import HEADER_BYTES, SHARD_TOKENS, fineweb_names, shard_header
-from speedrun.vetting import vet
+from speedrun.errors import Refusal, brief_errors
+from speedrun.presets import BENCHMARK, PRESETS, check_ranks
+from speedrun.recipes import bundled
+from speedrun.run.config import Config
+from speedrun.run.options import Parser, add_supervision_options, add_trainer_options, add_upstream_option, positive_int
+from speedrun.run.preflight import config_elsewhere
 
 NODE_GPUS = 8
 SCRIPT_STEPS = 14
@@ -48,6 +55,8 @@ def dry_run_parser() -> Parser:
     add("--json", type=Path, metavar="FILE", help="save the report there")
     add_trainer_options(parser)
     add_supervision_options(parser)  # so that a run's options can be pasted; a dry run stores nothing
+    add_upstream_option(parser)
+    add("--followed", type=positive_int, metavar="N", help=f"the steps to run with --upstream; default: {SCRIPT_STEPS}")
     add = parser.add_argument_group("in place of a recipe").add_argument
     add("--script", type=Path, metavar="FILE", help=f"run any torchrun script for --steps; default: {SCRIPT_STEPS}")
     add("--warm", type=positive_int, default=4, metavar="N", help="its first steps, which are not counted; default: 4")
@@ -102,16 +111,14 @@ class Node:
         return (self.folders[rank] / "output").read_text(errors="replace")
 
 
-def telling_ranks(plan: Plan, ranks: int) -> list[int]:
+def telling_ranks(config: Config, ranks: int) -> list[int]:
     """A few ranks that, between them, run every list of stages on every size of matrix."""
     with torch.device("meta"):
-        model = train_gpt.model_class(plan.recipe)(plan.vocab_size, plan.num_layers, plan.model_dim, plan.head_dim)
-    parameters: dict[str, Any] = dict(model.named_parameters())
-    groups = {name: plan.recipe.groups[plan.recipe.pattern_of(name)] for name in parameters}
+        model = train_gpt.model_class(config.recipe)(*config.model_sizes)
     work: dict[int, set[object]] = {rank: set() for rank in range(ranks)}
-    for stack in plan_stacks(parameters, groups, ranks, most_entries=2**62):
-        stages = tuple(type(stage) for stage in stack.group.stages)
-        work[stack.owner].add((stages, torch.atleast_2d(stack.pieces[0].parameter).shape))
+    for first, *_ in assign_shards(dict(model.named_parameters()), config.recipe, ranks):
+        stages = tuple(type(stage) for stage in config.recipe.group_of(first.name).stages)
+        work[first.owner].add((stages, torch.atleast_2d(first.parameter).shape))
     chosen, left = [], set().union(*work.values())
     while left:
         chosen.append(max(work, key=lambda rank: len(work[rank] & left)))
@@ -120,20 +127,23 @@ def telling_ranks(plan: Plan, ranks: int) -> list[int]:
 
 
 def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
-    plan = plan_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
-    plan.check_ranks(options.nproc_per_node)
-    if (plan := vet(plan).plan).departures():
-        print(departure_line(plan))
-    (script := scratch / "train_gpt.py").write_text(write_script(plan), "utf-8")
-    kinds, ranks = kinds_of_step(plan.recipe, plan.steps), options.rank or telling_ranks(plan, options.nproc_per_node)
+    config = config_elsewhere(Namespace(**vars(options) | {"device": "cuda", "log_dir": Path("logs")}))
+    check_ranks(config.batch_sequences, options.nproc_per_node)
+    if (config := check_script(config).config).departure():
+        print(config.departure())
+    (script := scratch / "train_gpt.py").write_text(write_script(config), "utf-8")
+    kinds, ranks = (
+        kinds_of_step(config.recipe, config.steps),
+        options.rank or telling_ranks(config, options.nproc_per_node),
+    )
     if len(kinds) > MOST_KINDS:
         raise Refusal(
             f"the recipe has {len(kinds)} kinds of step, and a dry run takes up to {MOST_KINDS}. "
             "Each value of a setting in `branches_on` is a graph of its own, so give it only a few."
         )
     node = Node(options, scratch, ranks)
-    traces = node.run(plan.recipe_name, {"path": str(script), "visits": [kind.steps[0] for kind in kinds]})
-    return {"recipe": plan.recipe_name} | node.about() | judge_tour(kinds, traces)
+    traces = node.run(config.recipe_name, {"path": str(script), "visits": [kind.steps[0] for kind in kinds]})
+    return {"recipe": config.recipe_name} | node.about() | judge_tour(kinds, traces)
 
 
 def follow_script(options: Namespace, scratch: Path) -> dict[str, Any]:
@@ -150,6 +160,15 @@ def follow_script(options: Namespace, scratch: Path) -> dict[str, Any]:
     return {"script": str(options.script)} | node.about() | judge_script(traces, options.warm, steps)
 
 
+def follow_in_host(options: Namespace, scratch: Path) -> dict[str, Any]:
+    """The script that `bundle --upstream` writes, from its start."""
+    (script := scratch / "train_gpt.py").write_text(bundled(options), "utf-8")
+    given = {"script": script, "steps": options.followed, "micro_batch": Host(options.upstream).sizes()["micro_batch"]}
+    return follow_script(Namespace(**vars(options) | given), scratch) | {
+        "script": f"{options.recipe} in upstream's form"
+    }
+
+
 def main() -> int:
     options = dry_run_parser().parse_args()
     if options.device == "cpu":
@@ -162,7 +181,8 @@ def main() -> int:
         options.json.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="dry-run-") as scratch:
         try:
-            report = (follow_script if options.script else tour_recipe)(options, Path(scratch))
+            work = follow_script if options.script else follow_in_host if options.upstream else tour_recipe
+            report = work(options, Path(scratch))
         except Crashed as crash:
             report = {"faults": [str(crash)]}
     print(report_text(report, options.kernels))

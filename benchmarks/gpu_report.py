@@ -31,10 +31,10 @@ from benchmarks.report.setting import Bench
 from benchmarks.tables import hardware
 from benchmarks.timing import TIMED
 from optimizers import RECIPE_NAMES
-from speedrun.machine import check_compiler, choose_device
-from speedrun.options import Parser, positive_int
+from speedrun.errors import Refusal, brief_errors
 from speedrun.presets import BENCHMARK
-from speedrun.refusal import Refusal, brief_errors
+from speedrun.run.machine import check_compiler, choose_device
+from speedrun.run.options import Parser, positive_int
 
 LEAST_PART_S = 5
 BUDGET_S, NULL_BUDGET_S = 560, 7200

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from speedrun.checkpoints import WEIGHTS_FILE, CheckpointFolder, load_tensors
+from speedrun.errors import Refusal, brief_errors
 from speedrun.logs.reading import read_runs
-from speedrun.options import Parser, positive_int
-from speedrun.refusal import Refusal, brief_errors
+from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, load_tensors
+from speedrun.run.options import Parser, positive_int
 
 STEPS_A_KILL, SAVE_EVERY = 5, 3
 

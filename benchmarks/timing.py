@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from benchmarks.contenders import BASELINE_RECIPES, Contender, Ours, baseline_for, batches_of
 from optimizers import load_recipe
-from optimizers.bases import CHOLESKY_FROM_STEP
-from speedrun.plan import Plan
+from optimizers.stages.bases import CHOLESKY_FROM_STEP
+from speedrun.run.config import Config
 from train_gpt import MicroBatches
 
 TIMED = (*BASELINE_RECIPES, "frontier-late", "newton")
@@ -57,15 +57,15 @@ def updates_alone(contender: Contender, batches: Iterator[MicroBatches], device:
     return 1000 * seconds / count
 
 
-def settled(make: Callable[..., Contender], plan: Plan, device: torch.device, late: bool) -> tuple[Contender, int]:
+def settled(make: Callable[..., Contender], config: Config, device: torch.device, late: bool) -> tuple[Contender, int]:
     """A contender that has compiled and allocated all it needs, and the peak of its memory on a GPU."""
     gc.collect()
     held = torch.cuda.memory_allocated() if device.type == "cuda" else 0
-    contender, batches = make(plan, device), batches_of(plan, device)
+    contender, batches = make(config, device), batches_of(config, device)
     if late:
         contender.skip_to(LATE_STEP)
     whole_steps(contender, batches, device, 2)
-    if isinstance(contender, Ours) and plan.recipe.refreshes:  # SOAP's first refreshes take a slower route
+    if isinstance(contender, Ours) and config.recipe.refreshes:  # SOAP's first refreshes take a slower route
         updates_alone(contender, batches, device, CHOLESKY_FROM_STEP)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -73,13 +73,13 @@ def settled(make: Callable[..., Contender], plan: Plan, device: torch.device, la
     return contender, torch.cuda.max_memory_allocated() - held if device.type == "cuda" else 0
 
 
-def beside_baseline(plan: Plan, device: torch.device, rounds: int, late: bool = False) -> dict[str, Any]:
+def beside_baseline(config: Config, device: torch.device, rounds: int, late: bool = False) -> dict[str, Any]:
     """They take turns, round by round. Each ratio is the baseline's time over ours in one round."""
-    ours, our_peak = settled(Ours, plan, device, late)
+    ours, our_peak = settled(Ours, config, device, late)
     if isinstance(ours, Ours) and "failed" in ours.attention:
         torch.backends.cuda.enable_cudnn_sdp(False)  # as upstream's records do where cuDNN fails
-    plain, plain_peak = settled(baseline_for, plan, device, late)
-    batches, count = batches_of(plan, device), ROUND_STEPS if plan.recipe_name == "contra-soft" else 2
+    plain, plain_peak = settled(baseline_for, config, device, late)
+    batches, count = batches_of(config, device), ROUND_STEPS if config.recipe_name == "contra-soft" else 2
     count = LATE_PERIOD if late else ROUND_STEPS if device.type == "cpu" else count
     found: dict[str, Any] = {}
     for key, measure in (("step", whole_steps), ("optimizer", updates_alone)):
@@ -92,11 +92,11 @@ def beside_baseline(plan: Plan, device: torch.device, rounds: int, late: bool = 
     return found | ({"peak_bytes": {"baseline": plain_peak, "ours": our_peak}} if our_peak else {})
 
 
-def newton_over_muon(plan: Plan, device: torch.device, rounds: int) -> dict[str, Any]:
+def newton_over_muon(config: Config, device: torch.device, rounds: int) -> dict[str, Any]:
     """The extra time over a period, as a share of Muon's: from ordinary steps, and from the step that refreshes."""
-    plans = (replace(plan, recipe=load_recipe(name), recipe_name=name) for name in ("muon", "newton"))
+    plans = (replace(config, recipe=load_recipe(name), recipe_name=name) for name in ("muon", "newton"))
     muon, newton = (Ours(each, device) for each in plans)
-    batches, shares = batches_of(plan, device), []
+    batches, shares = batches_of(config, device), []
     for _ in range(rounds + 1):  # the first compiles
         plain, usual = (whole_steps(contender, batches, device, 3) for contender in (muon, newton))
         newton.skip_to((newton.optimizer.t // NEWTON_PERIOD + 1) * NEWTON_PERIOD - 1)
@@ -105,7 +105,7 @@ def newton_over_muon(plan: Plan, device: torch.device, rounds: int) -> dict[str,
     return {"extra": spread_of(shares[1:])}
 
 
-def time_one(name: str, plan_of: Callable[[str], Plan], device: torch.device, rounds: int) -> dict[str, Any]:
+def time_one(name: str, plan_of: Callable[[str], Config], device: torch.device, rounds: int) -> dict[str, Any]:
     """`name` is one of TIMED."""
     if name == "newton":
         return newton_over_muon(plan_of(name), device, rounds)

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.commands import time_command
-from speedrun.catalogue import VOCABULARIES
-from speedrun.options import Parser
-from speedrun.refusal import brief_errors
-from speedrun.shards import map_shard
-from speedrun.tokenizing import load_gpt2_encoding
+from speedrun.data.shards import VOCABULARIES, map_shard
+from speedrun.data.tokenizing import load_gpt2_encoding
+from speedrun.errors import brief_errors
+from speedrun.run.options import Parser
 
 COPIES = 10
 

@@ -4,15 +4,11 @@ from typing import get_args
 
 from torch import nn
 
-from optimizers.backends import NS5, NS12, Iteration
-from optimizers.checks import RecipeError, check_choice, check_counts
-from optimizers.classes.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
-from optimizers.classes.newton import NewtonMuon
-from optimizers.engine.fit import check_fit
-from optimizers.engine.optimizer import ShardedOptimizer
+from optimizers.checks import check_fit, check_run
+from optimizers.engine import ShardedOptimizer
+from optimizers.engine.phases import with_work_due
 from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
-from optimizers.rare_work import with_work_due
-from optimizers.recipe import Group, Recipe
+from optimizers.recipe import Group, Recipe, UncheckedRecipe
 from optimizers.recipes import RECIPE_NAMES, load_recipe
 from optimizers.schedules import (
     Clock,
@@ -26,21 +22,30 @@ from optimizers.schedules import (
     Switch,
     Warmup,
 )
-from optimizers.soft_fit import fit_weights, power_weights
-from optimizers.stage import Backend, Stage, State, Step, when
-from optimizers.stages.eigenbasis import Anneal, Eigenbasis
-from optimizers.stages.mixture import Mixture
+from optimizers.stage import Backend, RecipeError, Stage, State, Step, check_choice, check_counts, when
 from optimizers.stages.moments import Adam, Momentum, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
 from optimizers.stages.newton import Newton
+from optimizers.stages.newton_schulz import NS5, NS12, Iteration
 from optimizers.stages.power import IteratedPower, Power
-from optimizers.stages.radius import CautiousDecay, RadialBrake, RadiusPin, RowFloor, RowGains
 from optimizers.stages.shampoo import Residual, Shampoo
-from optimizers.stages.sizes import Aspect, Decay, Floor, RootWidth, Scale
-from optimizers.stages.soap import Soap
-from optimizers.stages.spectral import Contra, ContraToSoft, Spectral
+from optimizers.stages.sizes import (
+    Aspect,
+    CautiousDecay,
+    Decay,
+    Floor,
+    RadialBrake,
+    RadiusPin,
+    RootWidth,
+    RowFloor,
+    RowGains,
+    Scale,
+)
+from optimizers.stages.soap import Anneal, Eigenbasis, Soap, TrustGate
+from optimizers.stages.soft_fit import fit_weights, power_weights
+from optimizers.stages.spectral import Contra, ContraToSoft, Mixture, Spectral
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
-from optimizers.stages.trust import TrustGate
-from optimizers.validity import check_run
+from optimizers.torch_optim.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
+from optimizers.torch_optim.newton import NewtonMuon
 
 __all__ = [
     "NS5", "NS12", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Backend", "CautiousDecay", "Clock", "Contra",
@@ -73,8 +78,8 @@ def build_optimizer(
     check_counts(steps=steps)
     if backend is not None:
         check_choice("backend", backend, get_args(Backend))
-    recipe = with_work_due(recipe, steps)
     check_fit(recipe, model)
-    check_run(recipe, steps)
+    if not isinstance(recipe, UncheckedRecipe):
+        check_run(recipe := with_work_due(recipe, steps), steps)
     compiled = next(model.parameters()).is_cuda if compiled is None else compiled
     return ShardedOptimizer(recipe, model, steps, backend, compiled)

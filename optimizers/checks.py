@@ -1,29 +1,204 @@
-"""Checks that stages and recipes run on their settings when they are made."""
+"""Refuse a recipe that does not fit the model, or in which a stage or a setting would do nothing or the wrong thing."""
 
-from collections.abc import Collection
+import difflib
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimizers.engine.phases import RARE_WORK, field_names, work_never_due
+from optimizers.engine.stack import upcast
+from optimizers.recipe import Group, Recipe
+from optimizers.schedules import Clock, Schedule
+from optimizers.settings import OFF, Entry, apply_changes, find_entries, list_entries
+from optimizers.stage import RecipeError, Stage, is_ours, overrides
+
+ACTING_HOOKS = ("direction", "after_direction", "map_back", "constrain", "origin", "unshifted", "evaluated", *RARE_WORK)
+MOST_SAMPLES = 20_000  # of a schedule; a longer run is sampled evenly
+ROUNDING = 1e-12
 
 
-class RecipeError(ValueError):
-    """A recipe is unknown, or does not fit the model or the saved state."""
+def names_in(thing: object) -> Iterator[str]:
+    """The attributes and strings that the code of a function or a class mentions."""
+    if isinstance(thing, CodeType):
+        yield from thing.co_names
+        for constant in thing.co_consts:
+            yield from [constant] if isinstance(constant, str) else names_in(constant)
+    elif isinstance(thing, type):
+        yield from (
+            name for member in vars(thing).values() if not isinstance(member, type) for name in names_in(member)
+        )
+    elif isinstance(thing, property | staticmethod | classmethod):
+        yield from names_in(thing.fget if isinstance(thing, property) else thing.__func__)
+    elif inspect.isfunction(thing):
+        yield from names_in(inspect.unwrap(thing).__code__)
 
 
-def check_decay_rates(owner: object, *rates: object) -> None:
-    if any(isinstance(rate, int | float) and not 0 <= rate < 1 for rate in rates):
-        raise RecipeError(f"{owner}: a decay rate must be at least 0 and below 1")
+def check_spelling(kind: type) -> None:
+    """A member that no code uses, and whose name is close to that of a hook, was meant to be that hook."""
+    hooks = {name for base in kind.__mro__ if is_ours(base) for name in vars(base) if not name.startswith("_")}
+    own = [base for base in kind.__mro__[:-1] if not is_ours(base)]
+    neighbours = [thing for base in own for thing in getattr(sys.modules.get(base.__module__), "__dict__", {}).values()]
+    modules = {base.__module__ for base in own}
+    code = [*own, *(thing for thing in neighbours if getattr(thing, "__module__", None) in modules)]
+    known = hooks | {name for thing in code for name in names_in(thing)}
+    known |= field_names(kind)
+    for name, member in ((name, member) for base in own for name, member in vars(base).items()):
+        likeness = 0.7 if inspect.isfunction(member) else 0.85
+        if name not in known and (nearest := difflib.get_close_matches(name.lower(), hooks, 1, likeness)):
+            raise RecipeError(f"{kind.__name__}.{name} is never used. Did you mean {nearest[0]!r}?")
 
 
-def check_not_negative(owner: object, **settings: object) -> None:
-    for name, value in settings.items():
-        if isinstance(value, int | float) and not value >= 0:
-            raise RecipeError(f"{type(owner).__name__}.{name} must be at least 0, not {value}")
+def check_hooks(stage: Stage) -> None:
+    name = type(stage).__name__
+    check_spelling(type(stage))
+    for work, due in RARE_WORK.items():
+        if overrides(stage, work) != overrides(stage, due):
+            has, lacks = (work, due) if overrides(stage, work) else (due, work)
+            raise RecipeError(f"{name} has `{has}` but no `{lacks}`, so that work would never be done.")
+    if not any(overrides(stage, hook) for hook in (*ACTING_HOOKS, "init_state")):
+        raise RecipeError(f"{name} does nothing. Override a hook, such as `direction` or `constrain`.")
+    if isinstance(stage.branches_on, str) or not all(hasattr(stage, key) for key in stage.branches_on):
+        raise RecipeError(
+            f"{name}.branches_on must be a tuple of the names of its settings, not {stage.branches_on!r}."
+        )
 
 
-def check_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or isinstance(count, bool) or count < 1:
-            raise RecipeError(f"{name} must be a whole number of at least 1, not {count!r}")
+def lacking(stages: Sequence[Stage], place: int) -> str | None:
+    """What the stage at this place builds on and does not have."""
+    stage = stages[place]
+    for kinds, others, where in ((stage.needs, stages[:place], "before"), (stage.feeds, stages[place + 1 :], "after")):
+        for kind in kinds:
+            if not any(isinstance(other, kind) for other in others):
+                return f"{kind.__name__} {where} it"
+    return None
 
 
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise RecipeError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+def is_stage(entry: Entry) -> bool:
+    return entry.route[2:-1] == ("stages",)
+
+
+def stage_entries(recipe: Recipe) -> list[Entry]:
+    return [entry for entry in list_entries(recipe) if is_stage(entry)]
+
+
+def orphans(recipe: Recipe) -> dict[Entry, str]:
+    """The stages that lack what they build on, and what that is."""
+    found = {}
+    for entry in stage_entries(recipe):
+        _, pattern, _, place = entry.route
+        if lack := lacking(recipe.groups[str(pattern)].stages, int(place)):
+            found[entry] = lack
+    return found
+
+
+def extremes(schedule: Schedule, key: str, recipe: Recipe, steps: int) -> list[tuple[Any, int]]:
+    """Its lowest and its highest value, each with its step."""
+    values = []
+    for t in [*range(0, steps - 1, 1 + steps // MOST_SAMPLES), steps - 1]:
+        try:
+            values.append((schedule.at(Clock(t, steps, recipe.steps)), t))
+            float(values[-1][0])
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise RecipeError(f"{key} gives no number at step {t}: {type(error).__name__}: {error}") from error
+    return [min(values), max(values)]
+
+
+def check_schedules(entry: Entry, stage: Any, recipe: Recipe, steps: int) -> None:
+    """Each value that a schedule takes must pass the checks that the stage makes of a number."""
+    for name, setting in vars(stage).items():
+        if not isinstance(setting, Schedule):
+            continue
+        ends = extremes(setting, f"{entry.key}.{name}", recipe, steps)
+        if name == "during" and not any(value for value, _ in ends):
+            raise RecipeError(f"{entry.key} never acts in {steps} steps: its `during` is {setting}. Turn it off.")
+        if name not in field_names(stage):
+            continue
+        is_count = name in stage.branches_on and type(getattr(type(stage), name, None)) is int  # as Shampoo's rounds
+        for value, t in ends:
+            try:
+                replace(stage, **{name: round(value) if is_count or abs(value) < ROUNDING else value})
+            except RecipeError as error:
+                raise RecipeError(f"{entry.key}.{name} is {value:g} at step {t}. {error}") from None
+            except (TypeError, AttributeError):
+                pass  # a stage of the user's may insist on a schedule
+
+
+def check_run(recipe: Recipe, steps: int) -> None:
+    for entry, lack in orphans(recipe).items():
+        raise RecipeError(f"{entry.key} does nothing without {lack}. Move it, or turn it off.")
+    distinct: dict[int, Entry] = {}
+    for entry in list_entries(recipe):
+        if entry.name == "lr" or is_stage(entry):
+            distinct.setdefault(id(entry.value), entry)
+    for entry in distinct.values():
+        if isinstance(entry.value, Schedule):
+            lowest, t = extremes(entry.value, entry.key, recipe, steps)[0]
+            if lowest < -ROUNDING:
+                raise RecipeError(f"the learning rate {entry.key} is {lowest:g} at step {t}. It must not be negative.")
+        elif isinstance(entry.value, Stage):
+            check_hooks(entry.value)
+            check_schedules(entry, entry.value, recipe, steps)
+            is_off = getattr(entry.value, "during", 1) == 0
+            if not is_off and (work := work_never_due(entry.value, steps, recipe.steps)):
+                raise RecipeError(
+                    f"{entry.key} would never {'measure' if work == 'absorb' else work} in {steps} steps. "
+                    "Shorten its period, lengthen the run, or turn it off."
+                )
+
+
+def trial_device(side: int) -> str:
+    """Where to try out shapes. The meta device costs no memory, but seconds to load."""
+    return "meta" if side > 512 else "cpu"
+
+
+def check_state(group: Group, weight: torch.Tensor) -> None:
+    declared = set()
+    for stage in group.stages:
+        state = stage.init_state(upcast(weight))
+        if unknown := set(stage.narrow_state) - state.keys():
+            raise RecipeError(f"{type(stage).__name__}.narrow_state names {min(unknown)!r}, which is not its state")
+        for key, value in state.items():
+            if key in declared:
+                raise RecipeError(f"two stages of one group both name their state {key!r}")
+            declared.add(key)
+            leading = weight.shape[: 2 if stage.rowwise else 1]
+            if value.shape[: len(leading)] != leading:
+                raise RecipeError(f"{stage}: the shape of the state {key!r} must begin with {list(leading)}")
+
+
+def check_fit(recipe: Recipe, model: nn.Module) -> None:
+    unused, kinds = list(recipe.groups), {}
+    for name, parameter in model.named_parameters():
+        pattern = next((pattern for pattern in recipe.groups if fnmatchcase(name, pattern)), "")
+        if pattern not in recipe.groups:
+            raise RecipeError(f"no pattern of the recipe matches the parameter {name}")
+        # A general pattern may be left with nothing by a special one, as `blocks.*` is by `blocks.0` in one layer.
+        unused = [other for other in unused if other != pattern and not fnmatchcase(pattern, other)]
+        if parameter.requires_grad:
+            if parameter.ndim > 2:
+                raise RecipeError(f"{name} has the shape {list(parameter.shape)}; recipes take vectors and matrices")
+            kinds[recipe.group_of(name), torch.atleast_2d(parameter).shape] = parameter.dtype
+    if unused:
+        raise RecipeError(f"the recipe's pattern {unused[0]!r} is the first match of no parameter")
+    for (group, shape), dtype in kinds.items():
+        check_state(group, torch.empty(3, *shape, dtype=dtype, device=trial_device(max(shape))))
+
+
+def with_dependants(recipe: Recipe, changes: Sequence[str]) -> list[str]:
+    """The changes, and then those that turn off what builds on a stage that they have turned off."""
+    changes = list(changes)
+    if orphans(recipe) or not any(change.replace(" ", "").endswith(f"={OFF}") for change in changes):
+        return changes
+    while left := orphans(changed := apply_changes(recipe, changes)):
+        first, routes = next(iter(left)), {entry.route for entry in left}
+        keys = (first.name, f"{first.group.partition('.')[0]}.{first.name}", first.key)
+        key = next(key for key in keys if {entry.route for entry in find_entries(changed, key)} <= routes)
+        changes.append(f"{key}={OFF}")
+    return changes

@@ -1,7 +1,11 @@
-"""Initial weights for the benchmark's model."""
+"""Initial weights, and the seeds of the generators that they are drawn from."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,3 +67,30 @@ def uniform_init(model: nn.Module) -> None:
     """For the older model: every weight uniform in ±in^(−1/2)."""
     for weight in model.parameters():
         weight.uniform_(-(weight.size(1) ** -0.5), weight.size(1) ** -0.5)
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's generators start from `seed` within this block, and go on afterwards as if it had not run."""
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before[0])
+        np.random.set_state(before[1])
+        random.setstate(before[2])
+
+
+def generator_states() -> tuple[object, ...]:
+    """Of torch, numpy and Python."""
+    _, words, position, *_ = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), (np.asarray(words).tobytes(), position), random.getstate()

@@ -1,60 +1,32 @@
 """Products and norms of stacked matrices. A norm has the shape `[count, 1, 1]`."""
 
-from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
+from optimizers import cpu
+
 Norm: TypeAlias = Literal["frobenius", "schatten4"]
 
 SMALLEST_DIVISOR = 1e-10
-GRAM_BAND = 192
 
 
-def pays_to_band(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling() and x.size(-2) > 2 * GRAM_BAND
-
-
-def matmul(x: Tensor, y: Tensor) -> Tensor:
-    """XY, of two stacks or two matrices. `@` wraps the bmm in views, which cost more than a small product does."""
-    return x.bmm(y) if x.ndim == 3 else x @ y
-
-
-def symmetric_blocks(x: Tensor, y: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The rows, columns and values of blocks that tile a symmetric XYᵀ. Only the lower ones are multiplied."""
-    for top in range(0, x.size(-2), GRAM_BAND):
-        rows, above, up_to = slice(top, top + GRAM_BAND), slice(top), slice(top + GRAM_BAND)
-        band = x[..., rows, :] @ y[..., up_to, :].mT
-        yield rows, up_to, band
-        yield above, rows, band[..., above].mT
-
-
+@cpu.shortcut(cpu.product_in_bands)
 def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
-    """XYᵀ, where that is known to be symmetric. On a CPU, arithmetic is the whole cost, and half is saved."""
-    product = x.new_empty(*x.shape[:-1], x.size(-2))
-    for rows, columns, block in symmetric_blocks(x, y):
-        product[..., rows, columns] = block
-    return product
-
-
-def commuting_product(x: Tensor, y: Tensor) -> Tensor:
     """XY, where that is known to be symmetric, as for two functions of one symmetric matrix."""
-    return symmetric_product(x, y.mT) if pays_to_band(x) else matmul(x, y)
+    return x @ y
 
 
 def gram(x: Tensor) -> Tensor:
     """XXᵀ"""
-    return commuting_product(x, x.mT)
+    return symmetric_product(x, x.mT)
 
 
-def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> None:
+@cpu.shortcut(cpu.lerp_in_bands_)
+def lerp_to_gram_(mean: Tensor, x: Tensor, weight: float | Tensor) -> Tensor:
     """mean ← lerp(mean, XXᵀ, weight)"""
-    if pays_to_band(x):
-        for rows, columns, block in symmetric_blocks(x, x):
-            mean[..., rows, columns].lerp_(block, weight)
-    else:
-        mean.lerp_(gram(x), weight)
+    return mean.lerp_(gram(x), weight)
 
 
 def is_tall(x: Tensor) -> bool:
@@ -63,7 +35,7 @@ def is_tall(x: Tensor) -> bool:
 
 def small_gram(x: Tensor) -> Tensor:
     """The smaller of XXᵀ and XᵀX."""
-    return gram(x.mT if is_tall(x) else x)
+    return symmetric_product(x.mT, x) if is_tall(x) else symmetric_product(x, x.mT)
 
 
 def row_norms(x: Tensor) -> Tensor:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
 
 from torch import nn
 
-from optimizers.checks import RecipeError, check_counts
 from optimizers.schedules import Schedule, Setting
-from optimizers.stage import Stage, overrides
+from optimizers.stage import RecipeError, Stage, check_counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,30 +45,9 @@ class Recipe:
         """The step that is scored in a run of `steps` steps."""
         return max(1, round((self.scored_at or self.steps) * steps / self.steps))
 
-    def pattern_of(self, parameter: str) -> str:
-        return next((pattern for pattern in self.groups if fnmatchcase(parameter, pattern)), "")
+    def group_of(self, parameter: str) -> Group:
+        return next(group for pattern, group in self.groups.items() if fnmatchcase(parameter, pattern))
 
-    def overrides(self, method: str) -> bool:
-        return any(overrides(stage, method) for group in self.groups.values() for stage in group.stages)
 
-    # The engine does each of these jobs, and a run's script holds its code, only if some stage asks for it.
-
-    @cached_property
-    def measures(self) -> bool:
-        return self.overrides("measurement")
-
-    @cached_property
-    def prepares(self) -> bool:
-        return self.overrides("prepare_due")
-
-    @cached_property
-    def branches(self) -> bool:
-        return self.overrides("branches_on")
-
-    @cached_property
-    def refreshes(self) -> bool:
-        return self.overrides("refresh_due")
-
-    @cached_property
-    def evaluates_other_weights(self) -> bool:
-        return self.overrides("evaluated") or self.overrides("unshifted")
+class UncheckedRecipe(Recipe):
+    """That of a resumed run which began before recipes were checked. It must go on exactly as it was."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from optimizers.checks import RecipeError
+from optimizers.stage import RecipeError
 
 # A number or a Schedule in a recipe. When a stage runs, a Schedule has become a 0-d tensor.
 Setting: TypeAlias = float | Any

@@ -1,6 +1,6 @@
 """What a stage is: mathematics on a stack of matrices `[count, out, in]`, with no idea of ranks or names."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
@@ -9,6 +9,14 @@ from torch import Tensor, nn
 
 State: TypeAlias = dict[str, Tensor]
 Backend: TypeAlias = Literal["bfloat16", "float32", "eigen"]
+
+
+# The keys of `Step.notes` that the library's stages use.
+RAW_GRAD = "raw_grad"  # G, if `Newton` has replaced it
+MOMENTUM = "momentum"  # μ of `Nesterov`
+RESIDUAL = "residual"  # T, from `Residual` to `Shampoo`
+BEFORE_SOAP = "before_soap"  # what `Soap` was given
+GRAMS = "grams"  # GGᵀ and GᵀG, if `Anneal` has formed them
 
 
 @dataclass
@@ -24,7 +32,7 @@ class Step:
     state: State
     backend: Backend  # how Newton-Schulz iterates are evaluated
     dtype: torch.dtype = torch.float32  # in which the weight is stored
-    notes: dict[str, Any] = field(default_factory=dict)  # for the later stages of this step
+    notes: dict[str, Any] = field(default_factory=dict)  # for the other stages of this step
     update: Tensor = field(init=False)  # U, by the time of `constrain`
 
     def as_stored(self, x: Tensor) -> Tensor:
@@ -87,6 +95,9 @@ class Stage:
     def direction(self, update: Tensor, step: Step) -> Tensor:
         return update
 
+    def after_direction(self, step: Step) -> None:
+        """Update state from the notes of later stages, after every `direction` and in reverse order."""
+
     def map_back(self, update: Tensor, step: Step) -> Tensor:
         """Undo a change of basis, after every `direction` and in reverse order."""
         return update
@@ -128,3 +139,33 @@ class Stage:
 
 def overrides(stage: Stage, hook: str) -> bool:
     return getattr(type(stage), hook) is not getattr(Stage, hook)
+
+
+class RecipeError(ValueError):
+    """A recipe is unknown, or does not fit the model or the saved state."""
+
+
+def check_decay_rates(owner: object, *rates: object) -> None:
+    if any(isinstance(rate, int | float) and not 0 <= rate < 1 for rate in rates):
+        raise RecipeError(f"{owner}: a decay rate must be at least 0 and below 1")
+
+
+def check_not_negative(owner: object, **settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, int | float) and not value >= 0:
+            raise RecipeError(f"{type(owner).__name__}.{name} must be at least 0, not {value}")
+
+
+def check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+            raise RecipeError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise RecipeError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("optimizers.")

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from io import TextIOWrapper
 from pathlib import Path
 
-from speedrun.catalogue import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
+from speedrun.data.shards import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
+from speedrun.errors import brief_errors
 from speedrun.logs.rules import TARGET
-from speedrun.options import (
+from speedrun.run.options import (
     Parser,
     add_launch_options,
     add_ranks_option,
@@ -19,10 +20,10 @@ from speedrun.options import (
     add_sample_options,
     add_supervision_options,
     add_trainer_options,
+    add_upstream_option,
     positive_int,
     seed_int,
 )
-from speedrun.refusal import brief_errors
 
 MOST_SEEDS = 1000
 PICTURES = "methods, iterates, sums, fit, shares"
@@ -57,18 +58,16 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
 
 
 def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
-    train = command("train", "launch.launch_training", "train under torchrun, on all GPUs")
+    train = command("train", "run.launcher.launch_training", "train under torchrun, on all GPUs")
     train.epilog = "`./run.sh help` and `speedrun --help` list the other commands."
-    doctor = command("doctor", "doctor.doctor", "check this machine for a run, and estimate the run's time")
+    doctor = command("doctor", "run.doctor.doctor", "check this machine for a run, and estimate the run's time")
     for parser in (train, doctor):
         add_trainer_options(parser)
         add_supervision_options(parser)
         add_launch_options(parser)
-    add_sample_options(command("sample", "commands.sampling.sample", "print text from a run's final weights"))
+    add_sample_options(command("sample", "run.launcher.sample", "print text from a run's final weights"))
 
-    add = command(
-        "recipes", "commands.recipes.recipes", "list the recipes, or one recipe's stages and keys"
-    ).add_argument
+    add = command("recipes", "recipes.recipes", "list the recipes, or one recipe's stages and keys").add_argument
     add("name", nargs="?", metavar="NAME|FILE.py")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="show the recipe after this change")
 
@@ -80,21 +79,21 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--contra", type=finite_float, metavar="C", help="default: 0.25, or several for shares")
     add("--out", "-o", type=Path, default=Path("spectrum.png"), metavar="FILE", help="default: %(default)s")
 
-    bundle = command(
-        "bundle", "commands.recipes.bundle", "write a run as one script; by default, of the benchmark on GPUs"
-    )
+    bundle = command("bundle", "recipes.bundle", "write a run as one script; by default, of the benchmark on GPUs")
     bundle.add_argument("name", nargs="?", metavar="RECIPE", help="the same as --recipe")
     bundle.add_argument("--out", "-o", type=Path, metavar="FILE", help="default: print it")
+    add_upstream_option(bundle)
     add_trainer_options(bundle)
     bundle.set_defaults(seed=0)
 
-    attempt = command("attempt", "commands.attempting.attempt", "freeze a script and run it over planned seeds")
+    attempt = command("attempt", "experiments.commands.attempt", "freeze a script and run it over planned seeds")
     attempt.add_argument(
         "recipe", nargs="?", metavar="RECIPE", help="with none, go on with the script that is in --out"
     )
+    add_upstream_option(attempt)
     add_seed_options(attempt, seeds_required=False)
 
-    sweep = command("sweep", "commands.attempting.sweep", "rank variants of a recipe over shared seeds")
+    sweep = command("sweep", "experiments.commands.sweep", "rank variants of a recipe over shared seeds")
     add = sweep.add_argument
     add("recipes", nargs="+", metavar="RECIPE", help="or 'RECIPE KEY=VALUE …'; the first is the baseline")
     add("--grid", action="append", default=[], metavar="KEY=A,B,…", help="an axis of the grid; also KEY*=A,B,…")
@@ -104,12 +103,12 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
 
 
 def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
-    command("extract", "commands.judging.extract", "print the script at the head of a log").add_argument(
+    command("extract", "experiments.judging.extract", "print the script at the head of a log").add_argument(
         "log", type=Path
     )
 
     add = command(
-        "verify", "commands.judging.verify", "test logs against the rule: 0 passes, 1 does not, 2 refused"
+        "verify", "experiments.judging.verify", "test logs against the rule: 0 passes, 1 does not, 2 refused"
     ).add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
     add("--step", type=positive_int, metavar="S", help="default: the logs' scored step, or the last that all runs have")
@@ -118,7 +117,7 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--track", type=int, choices=(1, 3), help="whose test; default: 1 for logs with times in ms")
     add("--json", action="store_true")
 
-    add = command("compare", "commands.judging.compare", "test whether one result beats another").add_argument
+    add = command("compare", "experiments.judging.compare", "test whether one result beats another").add_argument
     for side in ("new", "old"):
         add(side, type=Path, metavar=side.upper(), help="a log, or a folder of them")
         add(f"--{side}-step", type=positive_int, metavar="S", help="default: as for verify")
@@ -126,11 +125,13 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--field", default="val_loss", metavar="F", help="for each result that has it; default: %(default)s")
     add("--json", action="store_true")
 
-    add = command("rank", "commands.judging.rank", "rank attempts of the same seeds, as a sweep does").add_argument
+    add = command(
+        "rank", "experiments.judging.rank_attempts", "rank attempts of the same seeds, as a sweep does"
+    ).add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="the first is the baseline")
     add("--json", action="store_true")
 
-    add = command("plot", "commands.judging.plot", "draw the loss of some results").add_argument
+    add = command("plot", "experiments.judging.plot", "draw the loss of some results").add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
     add(
         "--out",
@@ -146,20 +147,22 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--target", type=finite_float, default=TARGET, metavar="L", help="default: %(default)s")
 
     add = command(
-        "submit", "commands.judging.submit", "check an attempt and write its folder under records/"
+        "submit", "experiments.judging.submit", "check an attempt, and write its record for a pull request"
     ).add_argument
     add("folder", type=Path, metavar="DIR")
     add("--name", required=True)
     add("--description", default="", metavar="TEXT", help="default: the name")
     add("--author", action="append", default=[], metavar="@HANDLE")
-    add("--number", type=positive_int, metavar="N", help="of the table's row")
+    add("--number", type=positive_int, metavar="N", help="of the table's row; default in a clone: the next")
+    add("--against", metavar="ROW|PATH", help="compare with a record: its number in the clone's table, or its logs")
+    add("--upstream", type=Path, metavar="DIR", help="the clone to write into; default: that of `attempt --upstream`")
     add("--step", type=positive_int, metavar="S", help="default: the recipe's scored step")
     add("--not-benchmark", action="store_true", help="save a result that is not on the benchmark, labelled as such")
-    add("--records", type=Path, default=Path("records"), metavar="DIR", help="default: %(default)s")
+    add("--records", type=Path, metavar="DIR", help="default: records, here or in the clone")
 
 
 def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
-    add = command("tokenize", "commands.data.tokenize", "turn text into shards").add_argument
+    add = command("tokenize", "data.commands.tokenize", "turn text into shards").add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="text, JSON Lines, CSV or Parquet; also .gz, .xz, .bz2")
     add("--out", required=True, type=Path, metavar="DIR")
     add("--val", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="default: the last tenth")
@@ -168,7 +171,7 @@ def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--field", metavar="NAME", help="the key or the column that holds the text; default: text")
     add("--allow-overlap", action="store_true", help="go on although the validation text is in the training text")
 
-    add = command("fetch", "commands.data.fetch", "download the benchmark's shards").add_argument
+    add = command("fetch", "data.commands.fetch", "download the benchmark's shards").add_argument
     about = "training shards, of 200 MB and 190 steps each; default: all %(default)s"
     add("shards", nargs="?", type=positive_int, default=FINEWEB_TRAIN_SHARDS, metavar="N", help=about)
     add("--out", type=Path, default=FINEWEB_FOLDER, metavar="DIR", help="default: %(default)s")

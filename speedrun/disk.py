@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from speedrun.refusal import Refusal
+from speedrun.errors import Refusal
 
 
 @contextmanager
@@ -48,6 +48,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def text_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def checksum_of(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from speedrun.refusal import Refusal
+from speedrun.errors import Refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +22,11 @@ class Preset:
     def batch_tokens(self) -> int:
         return self.batch_sequences * self.seq_len
 
-    def check_ranks(self, ranks: int) -> None:
-        if (sequences := self.batch_sequences) % ranks:
-            fits = ", ".join(str(count) for count in range(1, sequences + 1) if sequences % count == 0)
-            raise Refusal(f"{ranks} ranks do not divide the {sequences} sequences in a batch. Use one of {fits}.")
+
+def check_ranks(sequences: int, ranks: int) -> None:
+    if sequences % ranks:
+        fits = ", ".join(str(count) for count in range(1, sequences + 1) if sequences % count == 0)
+        raise Refusal(f"{ranks} ranks do not divide the {sequences} sequences in a batch. Use one of {fits}.")
 
 
 BENCHMARK = "track3"

@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from optimizers import NS5, NS12, Clock, IteratedPower, Mixture, Power, Recipe, Spectral, Stage, Step, load_recipe
-from optimizers.changes import apply_changes
-from optimizers.engine.bucket import BoundGroup, initial_state
-from optimizers.soft_fit import iterate_curves, power_weights
-from speedrun.figures import STYLE, save_figure
-from speedrun.refusal import Refusal
+from optimizers.engine.extensions import set_branches
+from optimizers.engine.stack import BoundGroup, initial_state
+from optimizers.settings import apply_changes
+from optimizers.stages.soft_fit import iterate_curves, power_weights
+from speedrun.errors import Refusal
+from speedrun.logs.plot import STYLE, save_figure
 
 SIGMA = torch.logspace(-3, 0, 256, dtype=torch.float64)
 SPECTRAL_STAGES = (Spectral, Mixture, Power, IteratedPower)
@@ -92,7 +93,7 @@ def recipe_curves(recipe: Recipe) -> dict[str, Tensor]:
     curves: list[tuple[int, Tensor]] = []
     for t in sorted({round(share * (recipe.steps - 1) / 24) for share in range(25)}):
         bound.set_clock(clock := Clock(t, recipe.steps, recipe.steps))
-        bound.set_branches(clock)
+        set_branches(bound, groups[-1], clock)
         curve = response([stage for stage in bound.stages if isinstance(stage, SPECTRAL_STAGES)])
         if not curves or (curve - curves[-1][1]).abs().max() > 0.02:
             curves.append((t, curve))

@@ -23,9 +23,9 @@ import torch.distributed as dist
 from benchmarks.plain import PUBLISHED_STEPS
 from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
 from speedrun.cli import run_speedrun
-from speedrun.options import trainer_parser
-from speedrun.planning import plan_run
-from speedrun.sources import PythonText
+from speedrun.data.sources import PythonText
+from speedrun.run.options import trainer_parser
+from speedrun.run.planning import config_here
 from train_gpt import build_model
 
 gc.set_threshold(100_000)  # each full collection walks all of torch
@@ -46,10 +46,10 @@ def toy_model(recipe="muon", dtype=torch.float32, **size):
     return model.to(dtype)
 
 
-def toy_plan(*options):
-    plan = plan_run(trainer_parser("test").parse_args(["--device=cpu", "--seed=0", *map(str, options)]))
+def toy_config(*options):
+    config = config_here(trainer_parser("test").parse_args(["--device=cpu", "--seed=0", *map(str, options)]))
     sizes = {"num_layers": 1, "model_dim": 16, "head_dim": 8, "seq_len": 16, "batch_sequences": 8, "val_tokens": 1024}
-    return replace(plan, **sizes, data=PythonText(1024))
+    return replace(config, **sizes, data=PythonText(1024))
 
 
 def toy_batch(step, rows=12):

@@ -15,10 +15,8 @@ from helpers import ROOT, documented_recipe, logged_losses, run_alone, short_tex
 from sample_logs import lines, log, verify, write_logs
 
 from optimizers import load_recipe
-from speedrun.attempts import runner
-from speedrun.attempts.folder import Attempt
-from speedrun.attempts.ranking import crossing
-from speedrun.attempts.sweep import ablations, grid_points, read_variant, variant_folder
+from speedrun.experiments.attempt import Attempt
+from speedrun.experiments.sweep import ablations, crossing, grid_points, read_variant, variant_folder
 from speedrun.logs.reading import read_runs
 
 TINY = ["--device=cpu", "--preset=tiny"]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import on_ranks, weights_of
 from torch.testing import assert_close
 
-from benchmarks.contenders import Ours, batches_of, made_up_plan
+from benchmarks.contenders import Ours, batches_of, made_up_config
 from speedrun import attention
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ def choose_with_each_fault_on_the_last_rank(_):
     attention.CUDNN, attention.BACKEND_NAMES["MATH"], found = "MATH", "stand-in", {}
     for name, faulty in FAULTS.items():
         fault = name if dist.get_rank() == 1 else "none"
-        ours = Ours(plan := made_up_plan("muon", "toy", "cpu", compiled=False, bf16=True), CPU)
+        ours = Ours(config := made_up_config("muon", "toy", "cpu", compiled=False, bf16=True), CPU)
 
         def attend(*parts, faulty=faulty if fault != "none" else REAL, **options):
             return (REAL if torch.backends.cuda.flash_sdp_enabled() else faulty)(*parts, **options)
@@ -49,10 +49,10 @@ def choose_with_each_fault_on_the_last_rank(_):
         F.scaled_dot_product_attention = attend
         attention.attention_on_offer = lambda *_, fault=fault: (fault != "is not on offer", attention.FLASH)
         before = weights_of(ours.model), torch.get_rng_state()
-        said = attention.choose_attention(ours.model, plan, CPU)
+        said = attention.choose_attention(ours.model, config, CPU)
         assert_close((weights_of(ours.model), torch.get_rng_state()), before, rtol=0, atol=0)
         assert all(parameter.grad is None for parameter in ours.model.parameters())
-        ours.backpropagate(next(batches_of(plan, CPU)))  # the ranks' collectives are still in step
+        ours.backpropagate(next(batches_of(config, CPU)))  # the ranks' collectives are still in step
         ours.update()
         ours.finish()
         found[name] = said, {block.attn.backend for block in ours.model.blocks}, bool(ours.optimizer.finite)
@@ -66,9 +66,9 @@ def test_all_ranks_fall_back_together_if_one_finds_a_fault(tmp_path):
 
 
 def test_the_trial_compiles_the_graphs_that_training_and_validation_use(graphs):
-    ours = Ours(plan := made_up_plan("muon", "toy", "cpu", compiled=True), CPU)
-    assert attention.trial_fault(ours.model, "MATH", attention.FLASH, plan, CPU) == "" and len(graphs) == 2
-    x = torch.randn(plan.micro_batch, plan.seq_len, plan.model_dim)
+    ours = Ours(config := made_up_config("muon", "toy", "cpu", compiled=True), CPU)
+    assert attention.trial_fault(ours.model, "MATH", attention.FLASH, config, CPU) == "" and len(graphs) == 2
+    x = torch.randn(config.micro_batch, config.seq_len, config.model_dim)
     with torch.no_grad():
         ours.model.blocks[1](x)
     ours.model.blocks[1](x.requires_grad_())

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 from benchmarks.plain_best import PLAIN_BEST
 from optimizers import Clock, Group, Newton, Power, Recipe, Soap, Span, Step, bases, build_optimizer, load_recipe
-from optimizers.changes import apply_changes, with_dependants
-from optimizers.keys import list_entries
+from optimizers.checks import with_dependants
+from optimizers.settings import apply_changes, list_entries
 from optimizers.stages import shampoo
-from speedrun.attempts.sweep import ablations
+from speedrun.experiments.sweep import ablations
 from train_gpt import build_model
 
 MILESTONES = {

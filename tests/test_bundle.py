@@ -11,14 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import documented_recipe, logged_losses, on_ranks, run, run_alone, speedrun, toy_plan
+from helpers import documented_recipe, logged_losses, on_ranks, run, run_alone, speedrun, toy_config
 
 import train_gpt
 from optimizers import RECIPE_NAMES
-from speedrun.bundling.folding import fold
-from speedrun.bundling.script import write_script
-from speedrun.monitor import Monitor
-from speedrun.shards import shard_header
+from speedrun.bundle.folding import fold
+from speedrun.bundle.script import write_script
+from speedrun.data.shards import shard_header
+from speedrun.run.monitor import Monitor
 
 CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ calls = 0
 muon = load_recipe("muon")
 
 
-def widened(x):
+def upcast(x):
     global calls
     calls += 1
     return x * F.float32(TABLE["é"]).item()
@@ -77,7 +77,7 @@ step:70/70 val_loss:1.00000 train_time:1.000s step_avg:1.00ms
         frobenius = size(update)
         ratio = optimizers.matrices.ratio(self.share * size(step.weight), frobenius)
         step.state["average"].lerp_(step.weight, 0.5)
-        return widened(update) * ratio.clamp(min=round) * sum([size for size in (0.5, 0.5)])
+        return upcast(update) * ratio.clamp(min=round) * sum([size for size in (0.5, 0.5)])
 
     def evaluated(self, weight, state):
         return state["average"]
@@ -106,32 +106,32 @@ if __name__ == "__main__":
 NEIGHBOUR = """
 from optimizers import Stage
 
-def widened(x):
+def upcast(x):
     return x / 2
 
 class Halved(Stage):
     def direction(self, update, step):
-        return widened(update)
+        return upcast(update)
 """
 
 
-def log_of(plan, trainer=train_gpt, script="# source"):
-    trainer.train(plan, CPU, monitor := getattr(trainer, "Monitor", Monitor)(plan, CPU, script))
+def log_of(config, trainer=train_gpt, script="# source"):
+    trainer.train(config, CPU, monitor := getattr(trainer, "Monitor", Monitor)(config, CPU, script))
     return monitor.path
 
 
-def short_plan(name, folder):
+def short_config(name, folder):
     if name == "file":
         (folder / "idea.py").write_text(AWKWARD_RECIPE)
         (folder / "neighbour.py").write_text(NEIGHBOUR)
     options = ["--recipe", folder / "idea.py", "--set", "Block.share=Ramp(0.3, 0, end=3000)"]
     options = options if name == "file" else ["--recipe", name, *["--set=Newton.period=4"] * ("newton" in name)]
-    return toy_plan(*options, "--steps=17", "--log-dir", folder / name)
+    return toy_config(*options, "--steps=17", "--log-dir", folder / name)
 
 
 def train_from_the_modules(folder):
-    plan = short_plan(os.environ["RECIPE"], folder)
-    return str(log_of(plan, script=write_script(plan)))
+    config = short_config(os.environ["RECIPE"], folder)
+    return str(log_of(config, script=write_script(config)))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_the_script_of_every_recipe_logs_the_same_losses_without_the_project(tmp
     """All in one process, which saves starting torch for each."""
     logs = {}
     for name in RECIPE_NAMES:
-        logs[name] = log_of(plan := short_plan(name, tmp_path), script=write_script(plan))
+        logs[name] = log_of(config := short_config(name, tmp_path), script=write_script(config))
         (logs[name].parent / "script.py").write_text(speedrun("extract", logs[name])[1])
     driver = """import os, runpy, sys
 sys.modules.update(optimizers=None, speedrun=None, train_gpt=None)
@@ -176,9 +176,9 @@ def results(log):
 @pytest.mark.parametrize("name", ["muon", "newton-frontier", "gpt2-muon"])
 def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatch, name):
     """Its CUDA calls are the only branch left in it, so with those stubbed it runs on CPU tensors."""
-    plan = replace(short_plan(name, tmp_path), bf16=True, device="cuda")
-    (tmp_path / "script.py").write_text(write_script(plan))
-    wanted = logged_losses(log_of(plan))
+    config = replace(short_config(name, tmp_path), bf16=True, device="cuda")
+    (tmp_path / "script.py").write_text(write_script(config))
+    wanted = logged_losses(log_of(config))
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
     event = SimpleNamespace(synchronize=lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=lambda: event))
@@ -187,7 +187,7 @@ def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatc
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     script = SimpleNamespace(**runpy.run_path(str(tmp_path / "script.py")))
-    found = logged_losses(log_of(replace(script.PLAN, log_dir=tmp_path), script))
+    found = logged_losses(log_of(replace(script.CONFIG, log_dir=tmp_path), script))
     assert found == pytest.approx(wanted, abs=2e-3)
 
 

@@ -4,8 +4,7 @@ import pytest
 from helpers import speedrun
 
 from optimizers import RECIPE_NAMES, Clock, Decay, Ramp, RecipeError, Stage, default_init, load_recipe
-from optimizers.changes import apply_changes, is_number
-from optimizers.keys import list_entries
+from optimizers.settings import apply_changes, is_number, list_entries
 
 
 def settings(recipe):

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from optimizers import Muon
-from optimizers.classes.sharing import whole_of
+from optimizers.torch_optim.sharing import whole_of
 
 NAMES = ("muon", "contra-soft", "ht-svd", "newton")
 # An odd weight, with fewer rows than there are ranks; and one whose fused matrices straddle the shards.

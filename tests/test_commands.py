@@ -10,8 +10,7 @@ from helpers import ROOT, logged_losses, run, short_text, speedrun
 
 from speedrun import hub, launch, planning
 from speedrun.cli import run_speedrun
-from speedrun.dataset import Dataset, assume_fineweb
-from speedrun.sources import PythonText
+from speedrun.data.sources import Dataset, PythonText, assume_fineweb
 
 SPEEDRUN = [sys.executable, "-m", "speedrun"]
 

@@ -10,17 +10,17 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, run, toy_plan, write_shard
+from helpers import ROOT, run, toy_config, write_shard
 
 import train_gpt
-from optimizers.ranks import Ranks
-from speedrun.dataset import find_python_text, find_shards
-from speedrun.presets import PRESETS
-from speedrun.refusal import Refusal
-from speedrun.shards import shard_header, write_manifest
+from optimizers.engine.collectives import Ranks
+from speedrun.data.shards import shard_header, write_manifest
+from speedrun.data.sources import find_python_text, find_shards
+from speedrun.errors import Refusal
+from speedrun.run.config import PRESETS
 
-PLAN = toy_plan()
-BATCH = PLAN.batch_tokens
+CONFIG = toy_config()
+BATCH = CONFIG.batch_tokens
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -31,10 +31,10 @@ def test_batches_follow_the_benchmarks_rule(tmp_path, monkeypatch, ranks):
         write_shard(tmp_path / f"medieval_train_{number:06d}.bin", shard)
     write_shard(tmp_path / "medieval_val_000000.bin", shards[0])
     (tmp_path / "._medieval_train_000000.bin").write_bytes(b"left by macOS")
-    data, share = find_shards(tmp_path, 6, PLAN).data.open_shards()[1:], BATCH // ranks
+    data, share = find_shards(tmp_path, 6, CONFIG).data.open_shards()[1:], BATCH // ranks
     for rank in range(ranks):
         monkeypatch.setattr(Ranks, "current", lambda rank=rank: Ranks(rank, ranks))
-        batches = list(train_gpt.training_batches(data, replace(PLAN, micro_batch=3), torch.device("cpu")))
+        batches = list(train_gpt.training_batches(data, replace(CONFIG, micro_batch=3), torch.device("cpu")))
         assert len(batches) == 6
         index = position = 0
         for batch in batches:
@@ -42,7 +42,7 @@ def test_batches_follow_the_benchmarks_rule(tmp_path, monkeypatch, ranks):
                 index, position = index + 1, 0
             tokens = shards[index][position + rank * share :][: share + 1].tolist()
             inputs, targets = (torch.cat(parts) for parts in zip(*batch, strict=True))
-            assert inputs.size(1) == PLAN.seq_len
+            assert inputs.size(1) == CONFIG.seq_len
             assert (inputs.flatten().tolist(), targets.flatten().tolist()) == (tokens[:-1], tokens[1:])
             position += BATCH
 
@@ -72,10 +72,10 @@ def test_bad_data_is_refused_in_a_line_or_two(tmp_path, spoil, message):
     for name in names:
         write_shard(tmp_path / name, GOOD)
     write_manifest(tmp_path, "bytes", names)
-    assert find_shards(tmp_path, 6, PLAN).vocab_size == 320
+    assert find_shards(tmp_path, 6, CONFIG).vocab_size == 320
     spoil(tmp_path / names[2])
     with pytest.raises(Refusal, match=message) as refusal:
-        find_shards(tmp_path, 6, PLAN)
+        find_shards(tmp_path, 6, CONFIG)
     assert str(refusal.value).count("\n") <= 1
 
 
@@ -87,10 +87,10 @@ def test_only_track3_on_all_of_fineweb_in_bf16_is_the_benchmark(tmp_path):
     found = find_shards(tmp_path, 190, track3)
     assert (found.val_tokens, found.vocab_size, track3.batch_tokens) == (10_485_760, 50304, 524288)
     assert [len(shard) for shard in found.data.open_shards()] == [10**8] * 2
-    plan = replace(PLAN, **asdict(track3) | found._asdict() | {"steps": 190}, preset="track3", bf16=True)
-    assert plan.departures() == []
-    assert replace(plan, bf16=False).departures() == ["the activations are not bf16"]
-    assert replace(plan, data=PLAN.data).departures() == ["the data is not FineWeb"]
+    config = replace(CONFIG, **asdict(track3) | found._asdict() | {"steps": 190}, preset="track3", bf16=True)
+    assert config.departures() == []
+    assert replace(config, bf16=False).departures() == ["the activations are not bf16"]
+    assert replace(config, data=CONFIG.data).departures() == ["the data is not FineWeb"]
     with pytest.raises(Refusal, match=r"fineweb_train_000002\.bin is missing"):
         find_shards(tmp_path, 191, track3)
     with pytest.raises(Refusal, match=r"holds 380 steps.*\n.*`\./run\.sh data fetch 18 --out"):
@@ -100,9 +100,9 @@ def test_only_track3_on_all_of_fineweb_in_bf16_is_the_benchmark(tmp_path):
 def test_the_older_models_vocabulary_is_not_padded(tmp_path):
     for name in ("a_val_000000.bin", "a_train_000001.bin"):
         write_shard(tmp_path / name, [50257] * 5000)
-    assert toy_plan("--data", tmp_path, "--steps=1").vocab_size == 50304
+    assert toy_config("--data", tmp_path, "--steps=1").vocab_size == 50304
     with pytest.raises(Refusal, match="beyond the vocabulary of 50257"):
-        toy_plan("--data", tmp_path, "--steps=1", "--recipe=gpt2-muon")
+        toy_config("--data", tmp_path, "--steps=1", "--recipe=gpt2-muon")
 
 
 def test_pythons_own_text_is_enough_for_tiny():

@@ -9,14 +9,13 @@ from helpers import distance, on_ranks, run, toy_batch, toy_model, weights_of
 from torch.testing import assert_close
 
 import train_gpt
-from benchmarks.contenders import Ours, baseline_for, batches_of, made_up_plan
+from benchmarks.contenders import Ours, baseline_for, batches_of, made_up_config
 from benchmarks.counts import META, count_step, made, pretended
 from benchmarks.report.accuracy import stir
 from benchmarks.timing import newton_over_muon, settled
 from optimizers import build_optimizer
-from optimizers.engine import layout
 from speedrun import cross_entropy
-from speedrun.reference import plain_loss
+from speedrun.bundle.reference import plain_loss
 
 CPU = torch.device("cpu")
 
@@ -60,10 +59,10 @@ def test_sequences_beyond_the_rotary_table():
 
 
 def trained_weights(make, recipe, **changes):
-    plan = made_up_plan(recipe, "toy", "cpu", False, batch_sequences=12, micro_batch=2, num_layers=3, **changes)
-    contender, started = make(plan, CPU), []
+    config = made_up_config(recipe, "toy", "cpu", False, batch_sequences=12, micro_batch=2, num_layers=3, **changes)
+    contender, started = make(config, CPU), []
     stir(contender.model)
-    for batch, _ in zip(batches_of(plan, CPU), range(3), strict=False):
+    for batch, _ in zip(batches_of(config, CPU), range(3), strict=False):
         contender.backpropagate(batch)
         started += [lane.is_reducing for lane in getattr(contender.optimizer, "lanes", ())]
         contender.update()
@@ -87,14 +86,14 @@ def test_on_three_ranks_overlapped_steps_and_the_baseline_give_the_weights_of_on
 
 @pytest.mark.long
 def test_a_model_with_hooks_does_not_take_the_graphs_of_one_without(graphs):
-    found = newton_over_muon(made_up_plan("newton", "toy", "cpu", compiled=True, num_layers=1), CPU, rounds=1)
+    found = newton_over_muon(made_up_config("newton", "toy", "cpu", compiled=True, num_layers=1), CPU, rounds=1)
     assert found["extra"]["median"] > -1  # Newton-Muon raises if its refresh has seen no inputs
 
 
 def test_both_contenders_can_skip_to_the_last_phase_of_frontier():
-    plan = made_up_plan("frontier", "toy", "cpu", compiled=False, num_layers=1)
+    config = made_up_config("frontier", "toy", "cpu", compiled=False, num_layers=1)
     for make in (Ours, baseline_for):
-        contender, _ = settled(make, plan, CPU, late=True)
+        contender, _ = settled(make, config, CPU, late=True)
         assert contender.optimizer.t > 2200 and all(p.isfinite().all() for p in contender.model.parameters())
 
 
@@ -110,11 +109,11 @@ def test_a_backward_pass_too_many_is_an_error_and_zero_grad_starts_afresh():
 
 
 def test_the_full_size_step_traces_with_no_graph_break_and_then_compiles_nothing():
-    traced, plan = [], made_up_plan("muon", "track3", "meta", compiled=True)
+    traced, config = [], made_up_config("muon", "track3", "meta", compiled=True)
     tokens = torch.empty(64, 1024, dtype=torch.int64, device=META)
     torch.compiler.reset()
     with torch.compiler.set_stance("default", force_backend=lambda graph, _: traced.append(graph) or graph):
-        ours, counts = made(True, plan), []
+        ours, counts = made(True, config), []
         for _ in range(2):
             ours.backpropagate([(tokens, tokens)])
             ours.update()
@@ -131,7 +130,7 @@ def test_on_eight_ranks_the_counts_meet_their_goals():
 
 def test_a_matrix_that_cannot_be_cut_is_not_padded():
     with pretended(0, 8):
-        optimizer = made(True, made_up_plan("frontier", "track3", "meta", compiled=False)).optimizer
+        optimizer = made(True, made_up_config("frontier", "track3", "meta", compiled=False)).optimizer
     carried = sum(lane.buffer.nbytes for lane in optimizer.lanes)
     assert carried < 1.05 * sum(parameter.nbytes for parameter in optimizer.parameters.values())
 

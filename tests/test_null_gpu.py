@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-
-from benchmarks.contenders import made_up_plan
+from benchmarks.contenders import made_up_config
 from benchmarks.dry_run import telling_ranks
 from benchmarks.null_gpu.findings import judge_tour, report_text
 from benchmarks.null_gpu.timeline import Wait, read_trace
-from optimizers.engine.layout import plan_stacks
-from optimizers.rare_work import Kind, kinds_of_step
+from optimizers.engine.collectives import plan_stacks
+from optimizers.engine.phases import kinds_of_step
 from train_gpt import build_model
+from optimizers.engine.phases import Kind
 
 TEN_MS = "triton k 3e10"  # at 3 TB/s
 TEN_MS_TRANSFER = "transfer host 2.5e8"
@@ -95,16 +95,16 @@ def test_the_mean_step_weighs_each_kind_by_its_count_and_takes_the_slowest_rank(
     ],
 )
 def test_every_step_is_of_one_kind(recipe, first_steps):
-    plan = made_up_plan(recipe, "track3", "cuda", compiled=True)
-    kinds = kinds_of_step(plan.recipe, plan.steps)
+    config = made_up_config(recipe, "track3", "cuda", compiled=True)
+    kinds = kinds_of_step(config.recipe, config.steps)
     assert [kind.steps[0] for kind in kinds] == first_steps
-    assert sorted(t for kind in kinds for t in kind.steps) == list(range(plan.steps))
+    assert sorted(t for kind in kinds for t in kind.steps) == list(range(config.steps))
 
 
 def test_the_ranks_that_are_run_include_the_owner_of_the_head():
-    plan = made_up_plan("frontier", "track3", "cuda", compiled=True)
+    config = made_up_config("frontier", "track3", "cuda", compiled=True)
     with torch.device("meta"):
         parameters = dict(build_model("frontier").named_parameters())
-    groups = {name: plan.recipe.groups[plan.recipe.pattern_of(name)] for name in parameters}
+    groups = {name: config.recipe.groups[config.recipe.pattern_of(name)] for name in parameters}
     [head] = [stack for stack in plan_stacks(parameters, groups, 8, 2**62) if stack.pieces[0].name == "proj.weight"]
-    assert head.owner in (ranks := telling_ranks(plan, 8)) and len(ranks) <= 3
+    assert head.owner in (ranks := telling_ranks(config, 8)) and len(ranks) <= 3

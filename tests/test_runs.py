@@ -18,11 +18,10 @@ from helpers import Started, logged_losses, speedrun, toy_batch, toy_model, writ
 import sample_gpt
 import train_gpt
 from speedrun import checkpoints, identity, presets, supervisor
-from speedrun.bundling import script
 from speedrun.logs.reading import read_runs
-from speedrun.memory import fitted_to_gpus
-from speedrun.options import trainer_parser
-from speedrun.planning import plan_elsewhere
+from speedrun.run.machine import fitted_to_gpus
+from speedrun.run.options import trainer_parser
+from speedrun.run.planning import config_elsewhere
 
 SAVING = ["--checkpoint-dir=saved", "--checkpoint-every=5"]
 NEWTON = ["--recipe=newton", "--set=period=4", "--steps=40"]
@@ -405,5 +404,5 @@ def test_a_smaller_gpu_gets_a_smaller_micro_batch(gigabytes, wanted, monkeypatch
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     sizes = [type("GPU", (), {"total_memory": size * 1e9}) for size in (85, gigabytes)]
     monkeypatch.setattr(torch.cuda, "get_device_properties", sizes.__getitem__)
-    plans = (plan_elsewhere(trainer_parser("").parse_args(["--recipe", name])) for name in ("muon", "soap-muon"))
-    assert [fitted_to_gpus(plan).micro_batch for plan in plans] == wanted
+    plans = (config_elsewhere(trainer_parser("").parse_args(["--recipe", name])) for name in ("muon", "soap-muon"))
+    assert [fitted_to_gpus(config).micro_batch for config in plans] == wanted

@@ -18,7 +18,7 @@ from test_runs import finish
 import sample_gpt
 from optimizers import ContraSoftMuon, NewtonMuon
 from speedrun import RELEASE
-from speedrun.attempts.folder import Attempt
+from speedrun.experiments.attempt import Attempt
 
 # Today this has two lengths, another scored step and a shorter period.
 RUN = ["--recipe=newton", "--set=steps=6000", "--steps=12", "--checkpoint-dir=saved", "--resume"]

@@ -9,21 +9,21 @@ import torch
 from helpers import run, speedrun
 from sample_logs import RULE, lines, verify
 
-from speedrun.attempts.freezing import describe, freeze
-from speedrun.attempts.tries import Try
-from speedrun.logs.format import with_seed
-from speedrun.options import trainer_parser
-from speedrun.planning import plan_elsewhere
-from speedrun.runlog import log_header
+from speedrun.experiments.freezing import describe, freeze
+from speedrun.experiments.runner import Try
+from speedrun.logs.reading import with_seed
+from speedrun.run.monitor import log_header
+from speedrun.run.options import trainer_parser
+from speedrun.run.planning import config_elsewhere
 
-PLAN = replace(
-    plan_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"])), benchmark_model=True
+CONFIG = replace(
+    config_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"])), benchmark_model=True
 )
 
 
 @pytest.fixture(scope="module")
 def described():
-    return describe(PLAN, Path("a"), ranks=8)
+    return describe(CONFIG, Path("a"), ranks=8)
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def attempt(tmp_path, monkeypatch, described):
     monkeypatch.chdir(tmp_path)
     attempt = freeze(replace(described[0], rounds=[], starts={}, outcomes={}), described[1], 3, None)
     for seed in attempt.seeds:
-        header = log_header(replace(PLAN, seed=seed), torch.device("cpu"))
+        header = log_header(replace(CONFIG, seed=seed), torch.device("cpu"))
         attempt.log(seed).write_text(
             f"{with_seed(described[1], seed)}{RULE}\n{header}\n{RULE}\n{lines(3.275 + seed / 1000)}"
         )

@@ -20,9 +20,8 @@ from helpers import read_shard, run, speedrun
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from speedrun import documents, tokenizing
-from speedrun.refusal import Refusal
-from speedrun.shard_writer import ShardFolder
-from speedrun.shards import list_shards, read_vocabulary
+from speedrun.data.shards import ShardFolder, list_shards, read_vocabulary
+from speedrun.errors import Refusal
 
 TEXTS = ["Naïve café — 日本語 🙂\n\n\nafter blank lines\u2028too", "a literal <|endoftext|> stays", "last\n"]
 JSON_LINES = "".join(json.dumps({"text": text, "id": 1}, ensure_ascii=False) + "\n" for text in TEXTS).encode()

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIRST_RECIPES, logged_losses, on_ranks, toy_batch, toy_model, toy_plan
+from helpers import FIRST_RECIPES, logged_losses, on_ranks, toy_batch, toy_model, toy_config
 
 import train_gpt
 from optimizers import RECIPE_NAMES
-from speedrun.monitor import Monitor
-from speedrun.options import trainer_parser
-from speedrun.planning import plan_elsewhere, plan_run
-from speedrun.refusal import Diverged
+from speedrun.errors import Diverged
+from speedrun.run.monitor import Monitor
+from speedrun.run.options import trainer_parser
+from speedrun.run.planning import config_elsewhere, config_here
 
 CPU = torch.device("cpu")
 
@@ -22,8 +22,8 @@ CPU = torch.device("cpu")
 def train(folder, *options, script="# source", **changes):
     """The log of one run; None on the ranks that do not write it."""
     logs = Path(tempfile.mkdtemp(dir=folder))
-    plan = replace(toy_plan("--log-dir", logs, *options), **changes)
-    train_gpt.train(plan, CPU, Monitor(plan, CPU, script))
+    config = replace(toy_config("--log-dir", logs, *options), **changes)
+    train_gpt.train(config, CPU, Monitor(config, CPU, script))
     return next(logs.iterdir(), None)
 
 
@@ -66,19 +66,19 @@ def test_the_other_recipes_learn(tmp_path, recipe, bf16):
 
 
 def test_the_older_model_has_its_own_sizes_and_the_mean_loss():
-    plan = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=gpt2-muon"]))
-    assert (plan.vocab_size, plan.head_dim, plan.batch_tokens) == (50257, 64, 524288)
-    assert [step for step in range(6201) if plan.validates_at(step)] == list(range(0, 6201, 100))
-    assert plan.departures() == ["the model is that of Track 1's record 4"]
+    config = config_elsewhere(trainer_parser("test").parse_args(["--recipe=gpt2-muon"]))
+    assert (config.vocab_size, config.head_dim, config.batch_tokens) == (50257, 64, 524288)
+    assert [step for step in range(6201) if config.validates_at(step)] == list(range(0, 6201, 100))
+    assert config.departures() == ["the model is that of Track 1's record 4"]
     model, twin = toy_model("gpt2-muon"), toy_model("gpt2-muon")
     loss = twin(*toy_batch(0))
-    assert train_gpt.backpropagate(model, [toy_batch(0)], plan) == loss
+    assert train_gpt.backpropagate(model, [toy_batch(0)], config) == loss
     torch.testing.assert_close(model.embed.weight.grad * 524288, torch.autograd.grad(loss, twin.embed.weight)[0])
 
 
 def test_frontier_validates_every_5_steps_at_the_end():
-    plan = plan_elsewhere(trainer_parser("test").parse_args(["--recipe=frontier"]))
-    assert [step for step in range(2360, 2451) if plan.validates_at(step)] == [2375, *range(2400, 2451, 5)]
+    config = config_elsewhere(trainer_parser("test").parse_args(["--recipe=frontier"]))
+    assert [step for step in range(2360, 2451) if config.validates_at(step)] == [2375, *range(2400, 2451, 5)]
 
 
 def test_another_micro_batch_agrees(tmp_path, alone):
@@ -123,9 +123,9 @@ def test_the_log_is_the_benchmarks(tmp_path, monkeypatch):
 
 
 def test_track3_validates_on_the_benchmarks_grid_and_at_the_scored_step():
-    plan = plan_elsewhere(trainer_parser("test").parse_args([]))
+    config = config_elsewhere(trainer_parser("test").parse_args([]))
     wanted = [*range(0, 2736, 125), *range(2750, 3040, 25), 3030, 3040]
-    assert [step for step in range(3041) if plan.validates_at(step)] == wanted
+    assert [step for step in range(3041) if config.validates_at(step)] == wanted
 
 
 def test_a_bad_gradient_under_a_finite_loss_stops_the_run(tmp_path, monkeypatch):
@@ -143,4 +143,4 @@ def test_a_bad_gradient_under_a_finite_loss_stops_the_run(tmp_path, monkeypatch)
 
 def test_runs_with_no_seed_are_independent():
     options = trainer_parser("test").parse_args(["--device=cpu"])
-    assert len({plan_run(options).seed for _ in range(3)}) == 3
+    assert len({config_here(options).seed for _ in range(3)}) == 3

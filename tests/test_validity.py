@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from helpers import speedrun, synthetic_step, toy_model, toy_plan, weights_of
+from helpers import speedrun, synthetic_step, toy_model, toy_config, weights_of
 
 from optimizers import (
     RECIPE_NAMES,
@@ -32,9 +32,8 @@ from optimizers import (
     default_init,
     load_recipe,
 )  # fmt: skip
-from optimizers.changes import with_dependants
-from optimizers.rare_work import with_work_due
-from optimizers.validity import check_run
+from optimizers.checks import check_run, with_dependants
+from optimizers.engine.phases import with_work_due
 
 
 def same(self, tensor, *_):
@@ -117,8 +116,8 @@ def test_every_stage_of_a_built_in_recipe_acts_in_a_run_of_any_length(name):
 
 def test_a_short_run_of_newton_is_not_muon():
     def trained(*options):
-        plan = toy_plan("--recipe=newton", "--steps=32", *options)
-        optimizer = build_optimizer(plan.recipe, model := toy_model(num_layers=1), plan.steps)
+        config = toy_config("--recipe=newton", "--steps=32", *options)
+        optimizer = build_optimizer(config.recipe, model := toy_model(num_layers=1), config.steps)
         optimizer.t = 31
         optimizer.zero_grad()
         synthetic_step(model, optimizer, 31)
@@ -139,10 +138,10 @@ def test_a_short_run_of_newton_is_not_muon():
 )
 def test_what_builds_on_a_stage_goes_with_it_and_is_named(name, change, more):
     assert with_dependants(load_recipe(name), [change]) == [change, *more]
-    assert toy_plan("--recipe", name, "--set", change).recipe_name == " ".join([name, change, *more])
+    assert toy_config("--recipe", name, "--set", change).recipe_name == " ".join([name, change, *more])
 
 
 def test_a_length_in_the_recipe_is_the_length_of_the_run_on_any_preset():
-    plan = toy_plan("--set=steps=40")
-    assert (plan.steps, plan.scored_step) == (40, 40)
+    config = toy_config("--set=steps=40")
+    assert (config.steps, config.scored_step) == (40, 40)
     assert "steps=3000" in speedrun("bundle", "--set=steps=3000")[1]

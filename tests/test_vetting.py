@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, logged_losses, speedrun, toy_plan
+from helpers import ROOT, logged_losses, speedrun, toy_config
 from sample_logs import lines, log, verify, write_logs
 
 import train_gpt
 from speedrun import presets, vetting
-from speedrun.monitor import Monitor
-from speedrun.options import trainer_parser
-from speedrun.planning import plan_elsewhere
-from speedrun.refusal import Refusal
-from speedrun.runlog import log_header
-from speedrun.vetting import vet
+from speedrun.bundle.checks import check_script
+from speedrun.errors import Refusal
+from speedrun.run.monitor import Monitor, log_header
+from speedrun.run.options import trainer_parser
+from speedrun.run.planning import config_elsewhere
 
 CPU = torch.device("cpu")
 RECIPE = """
@@ -35,7 +34,7 @@ RECIPE = Recipe(steps=9, init=init, groups={{"*": Group([Adam(0.8, 0.9), Mine()]
 
 def plan_of(folder, top="", factor="2", init="pass"):
     (folder / "idea.py").write_text(RECIPE.format(top=top, factor=factor, init=init))
-    return toy_plan("--recipe", folder / "idea.py", "--steps=3", "--log-dir", folder)
+    return toy_config("--recipe", folder / "idea.py", "--steps=3", "--log-dir", folder)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +50,9 @@ def plan_of(folder, top="", factor="2", init="pass"):
     ],
 )
 def test_an_init_that_changes_the_model_is_not_the_benchmark(tmp_path, init, is_benchmark):
-    plan = vet(plan_of(tmp_path, init=init), rehearsed=False).plan
-    assert plan.benchmark_model is is_benchmark
-    assert ("benchmark's loss and gradients" in log_header(plan, CPU)) != is_benchmark
+    config = check_script(plan_of(tmp_path, init=init), rehearsed=False).config
+    assert config.benchmark_model is is_benchmark
+    assert ("benchmark's loss and gradients" in log_header(config, CPU)) != is_benchmark
 
 
 @pytest.mark.parametrize(
@@ -62,24 +61,24 @@ def test_an_init_that_changes_the_model_is_not_the_benchmark(tmp_path, init, is_
 def test_an_edit_of_the_trainer_is_not_the_benchmark(tmp_path, monkeypatch, old, new):
     monkeypatch.setattr(vetting, "checked_models", {})
     (trainer := tmp_path / "train_gpt.py").write_text((ROOT / "train_gpt.py").read_text().replace(old, new))
-    assert vet(plan_elsewhere(trainer_parser("").parse_args(["--recipe=muon"])), trainer).plan.benchmark_model is False
+    assert check_script(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon"])), trainer).config.benchmark_model is False
 
 
 def test_a_patch_of_torch_is_not_the_benchmark(tmp_path, monkeypatch):
-    plan = plan_of(tmp_path)
+    config = plan_of(tmp_path)
     monkeypatch.setattr(torch.Tensor, "relu", torch.nn.functional.silu)
-    assert vet(plan, rehearsed=False).plan.benchmark_model is False
+    assert check_script(config, rehearsed=False).config.benchmark_model is False
 
 
 def test_trying_a_script_does_not_make_its_patch_of_torch_again(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "hypot", torch.hypot)
-    vet(plan_of(tmp_path, "real = torch.hypot\ntorch.hypot = lambda x, y: real(x, y) + 1"))
+    check_script(plan_of(tmp_path, "real = torch.hypot\ntorch.hypot = lambda x, y: real(x, y) + 1"))
     assert torch.hypot(torch.tensor(3.0), torch.tensor(4.0)) == 6
 
 
 def test_an_edited_preset_is_not_the_benchmark_even_if_its_log_does_not_say_so(tmp_path, monkeypatch):
     monkeypatch.setitem(presets.PRESETS, "track3", replace(presets.PRESETS["track3"], num_layers=16))
-    header = log_header(plan_elsewhere(trainer_parser("").parse_args(["--recipe=muon", "--steps=500"])), CPU)
+    header = log_header(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon", "--steps=500"])), CPU)
     _, settings, warning = header.splitlines()
     assert warning == "NOT THE BENCHMARK: num_layers is 16, not 12."
     assert (
@@ -111,7 +110,7 @@ def test_a_log_of_format_1_is_judged_by_its_sizes(tmp_path):
 )
 def test_numbers_that_the_seed_does_not_cover_are_refused(tmp_path, top, factor, message):
     with pytest.raises(Refusal, match=message):
-        vet(plan_of(tmp_path, top, factor))
+        check_script(plan_of(tmp_path, top, factor))
 
 
 @pytest.mark.parametrize(
@@ -124,14 +123,14 @@ def test_numbers_that_the_seed_does_not_cover_are_refused(tmp_path, top, factor,
     ],
 )
 def test_state_that_no_checkpoint_holds_is_noticed(tmp_path, top, factor, is_resumable):
-    assert vet(plan_of(tmp_path, top, factor)).is_resumable == is_resumable
+    assert check_script(plan_of(tmp_path, top, factor)).is_resumable == is_resumable
 
 
 def test_the_seed_covers_every_generator_in_init(tmp_path):
-    plan = plan_of(tmp_path, init="model.proj.bias.data[:2] = torch.tensor([random.random(), np.random.rand()])")
-    drawn = [train_gpt.set_up(replace(plan, seed=seed), CPU)[0].proj.bias[:2] for seed in (0, 0, 1)]
+    config = plan_of(tmp_path, init="model.proj.bias.data[:2] = torch.tensor([random.random(), np.random.rand()])")
+    drawn = [train_gpt.set_up(replace(config, seed=seed), CPU)[0].proj.bias[:2] for seed in (0, 0, 1)]
     assert drawn[0].equal(drawn[1]) and (drawn[0] != drawn[2]).all()
-    train_gpt.train(plan, CPU, monitor := Monitor(vet(plan).plan, CPU, "# source"))
+    train_gpt.train(config, CPU, monitor := Monitor(check_script(config).config, CPU, "# source"))
     assert len(logged_losses(monitor.path)) == 2
 
 
@@ -139,12 +138,12 @@ def test_the_files_that_a_script_reads_are_found_wherever_it_reads_them(tmp_path
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         (tmp_path / name).write_text("1")
-    plan = plan_of(
+    config = plan_of(
         tmp_path, "A = json.load(open('a'))", "A * np.loadtxt('b').item()", "open('c').read(); open('d', 'w')"
     )
-    assert {name.removeprefix(f"{tmp_path}/") for name in vet(plan).inputs} == {"a", "b", "c"}
+    assert {name.removeprefix(f"{tmp_path}/") for name in check_script(config).inputs} == {"a", "b", "c"}
     assert (
-        vet(
+        check_script(
             plan_of(tmp_path, factor="torch._dynamo.is_compiling() + 1", top="import warnings; warnings.warn('!')")
         ).inputs
         == []

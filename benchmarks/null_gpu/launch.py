@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from speedrun.catalogue import ROOT
-from speedrun.machine import check_compiler
-from speedrun.refusal import Refusal
+from speedrun import ROOT
+from speedrun.errors import Refusal
+from speedrun.run.machine import check_compiler
 
 CACHE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "null_gpu"
 SOURCE = Path(__file__).with_name("stand_in.c")

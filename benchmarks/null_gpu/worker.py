@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.null_gpu.device import mark, note, replace, stand_in, switch_on
-from speedrun.bundling.loading import LoadedScript
-from speedrun.sources import MadeUpText
+from optimizers.engine.collectives import LateRead, sum_over_ranks
+from speedrun.bundle.toy_runs import LoadedScript
+from speedrun.data.sources import MadeUpText
+from speedrun.run.attention import choose_attention
 
 
 def leave(status: int) -> NoReturn:
@@ -33,17 +35,18 @@ def take_tour(path: str, visits: list[int]) -> None:
     The interval "step" lies between the two backward passes. So it holds one update, one refresh and one set of passes.
     """
     script = LoadedScript(Path(path).read_text("utf-8"), path)
-    plan = copy.copy(script.PLAN)
+    config = copy.copy(script.CONFIG)
     order = [t for t in visits for _ in range(2)]
 
     class Guide(script.Monitor):  # type: ignore[name-defined]
-        def note_attention(self, backend: str) -> None:
-            print(f"Attention: {backend}")  # whichever rank this is
+        def start(self, model: Any, optimizer: Any) -> None:
+            super().start(model, optimizer)
+            print(f"Attention: {choose_attention(model, config, device)}")  # whichever rank this is
+            optimizer.zero_grad()
 
-        def resume(self, model: Any, optimizer: Any) -> int:
+        def resume(self) -> int:
             # The optimizer has its schedules by now, and keeps the run's real length.
-            vars(plan).update(steps=len(order), validates_at=lambda step: step % 2 == 0)
-            self.optimizer = optimizer
+            vars(config).update(steps=len(order), validates_at=lambda step: step % 2 == 0)
             self.go_to(0)
             return 0
 
@@ -54,8 +57,8 @@ def take_tour(path: str, visits: list[int]) -> None:
             note("part model")
 
         def backpropagated(self, summed_loss: Tensor) -> None:
-            super().backpropagated(summed_loss)
-            if hasattr(self.optimizer, "background"):
+            LateRead(sum_over_ranks(summed_loss.view(-1)))  # as the project's trainer does
+            if hasattr(self.optimizer, "finish_refresh"):
                 self.optimizer.finish_refresh()  # as the update is about to
             mark("step" if self.is_repeat else "between")
             note("part optimizer")
@@ -68,9 +71,9 @@ def take_tour(path: str, visits: list[int]) -> None:
             if step < len(order):
                 self.go_to(step)
 
-    vars(plan).update(data=MadeUpText(plan.vocab_size, plan.batch_tokens), val_tokens=plan.batch_tokens)
-    with script.process_group(plan.device) as device:
-        script.train(plan, device, Guide(plan, device, ""))
+    vars(config).update(data=MadeUpText(config.vocab_size, config.batch_tokens), val_tokens=config.batch_tokens)
+    with script.process_group(config.device) as device:
+        script.train(config, device, Guide(config, ""))
 
 
 def follow(path: str, steps: int, passes: int) -> None:

@@ -14,10 +14,10 @@ from benchmarks.contenders import Contender, Ours, baseline_for, batches_of
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from benchmarks.report.setting import Bench
 from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
-from optimizers.classes.batch import direct
-from optimizers.covariance import input_sums
-from optimizers.engine.bucket import compiled_by_shape
-from speedrun.reference import plain_loss
+from optimizers.engine.stack import compiled_by_shape
+from optimizers.stages.covariance import input_sums
+from optimizers.torch_optim.batch import direct
+from speedrun.bundle.reference import plain_loss
 
 
 def error(found: Tensor, wanted: Tensor) -> float:
@@ -34,10 +34,10 @@ def stir(model: torch.nn.Module) -> None:
 
 def check_model(bench: Bench) -> Iterator[str]:
     """The fused, chunked and compiled passes, against the plain model in float32."""
-    ours = Ours(plan := bench.short_plan(), bench.device)
+    ours = Ours(config := bench.short_config(), bench.device)
     yield f"attention: {ours.attention}"
     stir(ours.model)
-    loss = ours.backpropagate(batch := next(batches_of(plan, bench.device)))
+    loss = ours.backpropagate(batch := next(batches_of(config, bench.device)))
     found = {"loss": loss} | {name: p.grad for name, p in ours.model.named_parameters() if p.grad is not None}
     references = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -46,7 +46,9 @@ def check_model(bench: Bench) -> Iterator[str]:
         total = torch.zeros_like(loss)
         for inputs, targets in zip(*(part.split(4) for part in batch[0]), strict=True):
             with sdpa_kernel(SDPBackend.MATH):  # so that no fused back end is checked against itself
-                summed = plain_loss({n: w.requires_grad_() for n, w in weights.items()}, inputs, targets, plan.head_dim)
+                summed = plain_loss(
+                    {n: w.requires_grad_() for n, w in weights.items()}, inputs, targets, config.head_dim
+                )
             summed.backward()
             total += summed.detach()
         references.append({"loss": total} | {name: w.grad for name, w in weights.items() if w.grad is not None})
@@ -59,7 +61,7 @@ def check_model(bench: Bench) -> Iterator[str]:
 
 def check_iteration(bench: Bench) -> Iterator[str]:
     """The bf16 iteration and its Gram form, on badly conditioned matrices, against float64."""
-    width, run = bench.plan().model_dim, compiled_by_shape(direct) if bench.compiled else direct
+    width, run = bench.config().model_dim, compiled_by_shape(direct) if bench.compiled else direct
     torch.manual_seed(0)
     for rows, columns in ((4 * width, width), (width, 4 * width), (width, width)):
         left, _, right = torch.linalg.svd(torch.randn(rows, columns, device=bench.device).double(), full_matrices=False)
@@ -87,10 +89,10 @@ def check_iteration(bench: Bench) -> Iterator[str]:
 
 def check_update(bench: Bench, recipe: str) -> Iterator[str]:
     """The compiled, sharded update against the plain optimizer in float32, on the same gradients."""
-    plan = bench.short_plan(recipe)
-    plain = replace(plan, compiled=False)
+    config = bench.short_config(recipe)
+    plain = replace(config, compiled=False)
     sides: list[Contender] = [
-        Ours(plan, bench.device),
+        Ours(config, bench.device),
         baseline_for(plain, bench.device),
         baseline_for(replace(plain, bf16=False), bench.device),
     ]
@@ -99,7 +101,7 @@ def check_update(bench: Bench, recipe: str) -> Iterator[str]:
     for side in sides:
         side.model.load_state_dict(start)
         torch.manual_seed(2)
-        for _ in range(1 if plan.recipe.refreshes else 3):  # after that, SOAP's bases of a null space are arbitrary
+        for _ in range(1 if config.recipe.refreshes else 3):  # after that, SOAP's bases of a null space are arbitrary
             getattr(side.optimizer, "before_gradient", lambda: None)()
             for parameter in side.model.parameters():
                 grad = torch.randn(parameter.shape, device=bench.device)
@@ -116,7 +118,7 @@ def check_update(bench: Bench, recipe: str) -> Iterator[str]:
 
 def check_classes(bench: Bench) -> Iterator[str]:
     """The torch-style classes in bf16 and compiled, against their eager float32 form."""
-    width = bench.plan().model_dim
+    width = bench.config().model_dim
     kinds: list[Any] = [ContraMuon, partial(NewtonMuon, period=2)]
     for kind in kinds:
         moves = []

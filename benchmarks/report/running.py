@@ -19,26 +19,26 @@ from benchmarks.null_gpu.device import count_graphs
 from benchmarks.report.setting import Bench
 from benchmarks.tables import timing_lines
 from benchmarks.timing import time_one, whole_steps
-from optimizers.changes import apply_changes
-from optimizers.engine.background import REFRESH_THREAD
-from optimizers.rare_work import kinds_of_step
-from speedrun.attention import BACKEND_NAMES, attention_on_offer, use_attention
-from speedrun.bundling.script import write_script
+from optimizers.engine.extensions import REFRESH_THREAD, Measuring, extensions_for
+from optimizers.engine.phases import kinds_of_step
+from optimizers.settings import apply_changes
+from speedrun.bundle.script import write_script
 from speedrun.logs.reading import read_runs
+from speedrun.run.attention import BACKEND_NAMES, CUDNN, attention_on_offer, use_attention
 
 TRAINED_STEPS = 24
 
 
 def check_attention(bench: Bench) -> Iterator[str]:
     """The trainer's trial of cuDNN, and the passes of two layers with each back end. Nothing is compiled."""
-    ours = Ours(plan := replace(bench.short_plan(cudnn_attention=True), compiled=False), bench.device)
+    ours = Ours(config := replace(bench.short_config(attention=CUDNN), compiled=False), bench.device)
     if bench.device.type != "cuda":
         yield "a CPU has no cuDNN"
         return
-    by_default, fallback = attention_on_offer(replace(plan, cudnn_attention=None), bench.device)
+    by_default, fallback = attention_on_offer(replace(config, attention=""), bench.device)
     yield f"cuDNN {torch.backends.cudnn.version()} is {'' if by_default else 'not '}tried by default"
     yield f"--cudnn-attention gives {ours.attention}"
-    batch = next(batches_of(plan, bench.device))
+    batch = next(batches_of(config, bench.device))
     for backend in dict.fromkeys([str(ours.model.get_submodule("blocks.0.attn").backend), fallback]):
         use_attention(ours.model, backend)
         seconds = []
@@ -71,10 +71,10 @@ def noting_waits(device: torch.device) -> Iterator[list[str]]:
 def check_waits(bench: Bench) -> Iterator[str]:
     """In no phase does an ordinary step make the host wait. Nothing is compiled."""
     for recipe in ("muon", "newton", "contra-soft", "soap-muon", "frontier"):
-        ours = Ours(plan := replace(bench.short_plan(recipe), compiled=False), bench.device)
-        batches = batches_of(plan, bench.device)
+        ours = Ours(config := replace(bench.short_config(recipe), compiled=False), bench.device)
+        batches = batches_of(config, bench.device)
         whole_steps(ours, batches, bench.device, 1)
-        for t in (kind.steps[-1] for kind in kinds_of_step(plan.recipe, plan.steps) if not kind.may_wait):
+        for t in (kind.steps[-1] for kind in kinds_of_step(config.recipe, config.steps) if not kind.may_wait):
             ours.skip_to(t)
             with noting_waits(bench.device) as places:
                 ours.backpropagate(next(batches))
@@ -95,11 +95,11 @@ class Console(io.StringIO):
 
 def check_training(bench: Bench, recipe: str, may_compile: bool = True) -> Iterator[str]:
     """The script that an attempt would run, stretched so that each phase and a refresh of Newton-Muon come up."""
-    plan = replace(bench.short_plan(recipe, steps=TRAINED_STEPS), compiled=bench.compiled and may_compile)
-    if plan.recipe.measures:
-        plan = replace(plan, recipe=apply_changes(plan.recipe, ["Newton.period=8"]))
+    config = replace(bench.short_config(recipe, steps=TRAINED_STEPS), compiled=bench.compiled and may_compile)
+    if Measuring in extensions_for(config.recipe):
+        config = replace(config, recipe=apply_changes(config.recipe, ["Newton.period=8"]))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        Path("script.py").write_text(write_script(plan), "utf-8")
+        Path("script.py").write_text(write_script(config), "utf-8")
         with contextlib.redirect_stdout(Console()) as console:
             runpy.run_path("script.py", run_name="__main__")
         [run] = read_runs(next(Path("logs").iterdir()))
@@ -114,14 +114,14 @@ def check_training(bench: Bench, recipe: str, may_compile: bool = True) -> Itera
 
 def time_recipe(bench: Bench, name: str) -> Iterator[str]:
     bench.figures |= time_one(
-        name, bench.plan, bench.device, 3 if bench.device.type == "cuda" and bench.has_numbers else 1
+        name, bench.config, bench.device, 3 if bench.device.type == "cuda" and bench.has_numbers else 1
     )
     yield from timing_lines(name, bench.figures)
 
 
 def profile(bench: Bench) -> Iterator[str]:
-    ours = Ours(plan := bench.plan(), bench.device)
-    whole_steps(ours, batches := batches_of(plan, bench.device), bench.device, 2)
+    ours = Ours(config := bench.config(), bench.device)
+    whole_steps(ours, batches := batches_of(config, bench.device), bench.device, 2)
     bench.figures["step_ms"] = whole_steps(ours, batches, bench.device, 3)
     yield f"a step of muon takes {bench.figures['step_ms']:.1f} ms; attention: {ours.attention}"
     with torch.profiler.profile() as profiler:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import made_up_plan
-from speedrun.plan import Plan
+from benchmarks.contenders import made_up_config
+from speedrun.run.config import Config
 
 
 @dataclass
@@ -29,11 +29,13 @@ class Bench:
         self.require(ours <= 1.5 * plain + slack, line)
         return line
 
-    def plan(self, recipe: str = "muon", **changes: Any) -> Plan:
+    def config(self, recipe: str = "muon", **changes: Any) -> Config:
         changes |= {"micro_batch": self.micro_batch} if self.micro_batch else {}
-        return made_up_plan(recipe, self.size, self.device.type, self.compiled, bf16=True, **changes)
+        return made_up_config(recipe, self.size, self.device.type, self.compiled, bf16=True, **changes)
 
-    def short_plan(self, recipe: str = "muon", **changes: Any) -> Plan:
+    def short_config(self, recipe: str = "muon", **changes: Any) -> Config:
         """The real shapes, but two layers and one micro-batch."""
-        tokens = self.plan().micro_batch * self.plan().seq_len
-        return self.plan(recipe, num_layers=2, batch_sequences=self.plan().micro_batch, val_tokens=tokens, **changes)
+        tokens = self.config().micro_batch * self.config().seq_len
+        return self.config(
+            recipe, num_layers=2, batch_sequences=self.config().micro_batch, val_tokens=tokens, **changes
+        )

@@ -1,61 +1,66 @@
-"""Move state between the ranks' stacks and a form that knows only parameter names."""
+"""Move an engine's state between the ranks' stacks and a form that knows only parameter names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from optimizers.checks import RecipeError
-from optimizers.engine.bucket import Bucket, initial_state
-from optimizers.engine.layout import Stack
-from optimizers.ranks import Ranks
-from optimizers.stage import State
+from optimizers.engine.collectives import Shard, broadcast
+from optimizers.engine.optimizer import Engine
+from optimizers.engine.stack import initial_state
+from optimizers.stage import RecipeError, State
 
 STATE_FORMAT = 1
 
 
-def outline_state(stack: Stack, shape: Iterable[int]) -> State:
-    """The shapes and dtypes of the state of a stack like this one, on the meta device."""
-    return initial_state(stack.group.stages, torch.empty(*shape, dtype=stack.pieces[0].parameter.dtype, device="meta"))
+def outline_state(engine: Engine, shard: Shard, *shape: int) -> State:
+    """The shapes and dtypes of the state of a stack of such shards, on the meta device."""
+    weight = torch.empty(shape, dtype=shard.parameter.dtype, device="meta")
+    return initial_state(engine.recipe.group_of(shard.name).stages, weight)
 
 
-def outline_by_name(stacks: Iterable[Stack]) -> dict[str, State]:
-    outlines: dict[tuple[object, ...], State] = {}
-    by_name = {}
-    for stack in stacks:
-        for piece in stack.pieces:
-            kind = (stack.group, piece.parameter.dtype, shape := torch.atleast_2d(piece.parameter).shape)
-            if kind not in outlines:
-                outlines[kind] = {key: value[0] for key, value in outline_state(stack, (1, *shape)).items()}
-            by_name[piece.name] = outlines[kind]
+def outline_by_name(engine: Engine) -> dict[str, State]:
+    by_name: dict[str, State] = {}
+    for shards in engine.layout:
+        if any(shard.name not in by_name for shard in shards):
+            outline = outline_state(engine, shards[0], 1, *torch.atleast_2d(shards[0].parameter).shape)
+            by_name |= {shard.name: {key: value[0] for key, value in outline.items()} for shard in shards}
     return by_name
 
 
-def gather_state(
-    stacks: list[Stack], buckets: Mapping[Stack, Bucket], ranks: Ranks, device: torch.device
-) -> dict[str, State]:
-    """All state, on the CPU of every rank. Only one tensor of another rank is on the device at a time."""
+def gather_state(engine: Engine) -> dict[str, Any]:
+    """A copy of all state, on the CPU of every rank. Only one tensor of another rank is on the device at a time."""
+    engine.finish_step()
     saved = {
         name: {key: torch.empty_like(value, device="cpu") for key, value in outline.items()}
-        for name, outline in outline_by_name(stacks).items()
+        for name, outline in outline_by_name(engine).items()
     }
-    for stack in stacks:
-        for key, outline in outline_state(stack, stack.shape).items():
-            stacked = buckets[stack].state[key] if stack in buckets else torch.empty_like(outline, device=device)
-            for piece, value in zip(stack.pieces, ranks.broadcast_(stacked, stack.owner), strict=True):
-                piece.of(saved[piece.name][key]).copy_(value)
-    return saved
+    own = {stack.shards[0]: stack.state for stack in engine.stacks}
+    for shards in engine.layout:
+        first = shards[0]
+        for key, outline in outline_state(engine, first, len(shards), *torch.atleast_2d(first.weight()).shape).items():
+            stacked = own[first][key] if first in own else torch.empty_like(outline, device=engine.device)
+            for shard, value in zip(shards, broadcast(stacked, first.owner), strict=True):
+                saved[shard.name][key][shard.rows].copy_(value)
+    return {"format": STATE_FORMAT, "t": engine.t, "steps": engine.steps, "state": saved}
 
 
-def scatter_state(saved: Mapping[str, State], stacks: list[Stack], buckets: Iterable[Bucket]) -> None:
+def scatter_state(engine: Engine, saved: Mapping[str, Any]) -> None:
     """Take this rank's share. Every rank checks all of it first, so a refusal changes nothing anywhere."""
-    expected = outline_by_name(stacks)
-    if odd := expected.keys() ^ saved.keys():
+    if saved.get("format") != STATE_FORMAT:
+        raise RecipeError(f"the saved state has format {saved.get('format')}; this release reads {STATE_FORMAT}")
+    if saved["steps"] != engine.steps:
+        raise RecipeError(f"the saved state is of a run of {saved['steps']} steps, not {engine.steps}")
+    given, expected = saved["state"], outline_by_name(engine)
+    if odd := expected.keys() ^ given.keys():
         raise RecipeError(f"the saved state is of another model: only one of them has {min(odd)}")
     for name, outline in expected.items():
-        found, wanted = ({key: list(value.shape) for key, value in state.items()} for state in (saved[name], outline))
+        found, wanted = ({key: list(value.shape) for key, value in state.items()} for state in (given[name], outline))
         if found != wanted:
             raise RecipeError(f"the saved state of {name} is {found}, but this recipe and model need {wanted}")
-    for bucket in buckets:
-        for key, stacked in bucket.state.items():
-            for piece, value in zip(bucket.stack.pieces, stacked, strict=True):
-                value.copy_(piece.of(saved[piece.name][key]))
+    engine.finish_step()
+    for stack in engine.stacks:
+        for key, stacked in stack.state.items():
+            for shard, value in zip(stack.shards, stacked, strict=True):
+                value.copy_(given[shard.name][key][shard.rows])
+    engine.t = saved["t"]

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_tb
 from types import ModuleType
-
-from optimizers.checks import RecipeError
+from optimizers.stage import RecipeError
 from optimizers.recipe import Recipe
-from optimizers.seeding import seeded
+from optimizers.inits import seeded
+from optimizers.inits import generator_states
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ def load_recipe_file(path: Path) -> Recipe:
     module.__file__ = str(path)
     try:
         with neighbours_of(path), seeded(0):  # so that all ranks load the same settings, even drawn ones
+            before = generator_states()
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            vars(module)["__has_drawn__"] = generator_states() != before
     except Exception as error:
         lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
         where = f", line {lines[-1]}" if lines else ""

@@ -44,7 +44,7 @@ def power_cooldowns(end: int) -> list[Schedule]:
 def with_newton(recipe: Recipe, period: int) -> Recipe:
     """The recipe with Newton-Muon's preconditioner first on each hidden matrix, in four blocks for `mlp.proj`."""
     wide = "blocks.*.mlp.proj.weight"
-    groups = {**({} if wide in recipe.groups else {wide: recipe.groups[recipe.pattern_of(wide)]}), **recipe.groups}
+    groups = {**({} if wide in recipe.groups else {wide: recipe.group_of(wide)}), **recipe.groups}
     for pattern, group in groups.items():
         if fnmatchcase(pattern, "blocks.*.weight"):
             newton = Newton(period, blocks=4 if fnmatchcase(pattern, wide) else 1)

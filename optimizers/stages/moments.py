@@ -6,10 +6,9 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_choice, check_decay_rates, check_not_negative
 from optimizers.matrices import Norm, measure, ratio
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, State, Step, when
+from optimizers.stage import MOMENTUM, Stage, State, Step, check_choice, check_decay_rates, check_not_negative, when
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Nesterov(Momentum):
     """B ← lerp(B, G, 1 − μ), then lerp(G, B, μ)."""
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        step.notes["momentum"] = self.momentum
+        step.notes[MOMENTUM] = self.momentum
         return update.lerp(step.state["momentum"].lerp_(update, 1 - self.momentum), self.momentum)
 
 
@@ -70,12 +69,12 @@ class TwoMemories(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         state = step.state
-        if "momentum" not in step.notes:
+        if MOMENTUM not in step.notes:
             return update
         for key, beta in (("fast_mean", self.fast), ("slow_mean", self.slow)):
             state[key] = when(self.during, state[key].lerp(step.grad, 1 - beta), state["momentum"])
         memory = state["slow_mean"].lerp(state["fast_mean"], self.fast_share)
-        return update + (memory - state["momentum"]) * step.notes["momentum"]
+        return update + (memory - state["momentum"]) * step.notes[MOMENTUM]
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimizers.checks import RecipeError, check_counts, check_decay_rates, check_not_negative
-from optimizers.covariance import InputCovariance
 from optimizers.matrices import identities
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, State, Step
+from optimizers.stage import (
+    RAW_GRAD,
+    RecipeError,
+    Stage,
+    State,
+    Step,
+    check_counts,
+    check_decay_rates,
+    check_not_negative,
+)
+from optimizers.stages.covariance import InputCovariance
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Newton(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         by_block = update.unflatten(-1, (self.blocks, -1)).transpose(1, 2)
-        step.notes["raw_grad"] = step.grad
+        step.notes[RAW_GRAD] = step.grad
         step.grad = (by_block @ step.state["inverse_covariance"]).transpose(1, 2).flatten(-2)
         return step.grad
 

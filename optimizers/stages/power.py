@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimizers.backends import NS12, EigenSpace, Iteration, Space, act
-from optimizers.checks import RecipeError, check_counts, check_decay_rates
 from optimizers.matrices import frobenius, identities, is_tall
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, Step
+from optimizers.stage import RecipeError, Stage, Step, check_counts, check_decay_rates
+from optimizers.stages.newton_schulz import NS12, EigenSpace, Iteration, Space, act
 
 ROOT_RIDGE = 1e-5  # above rounding: the iteration diverges on a negative eigenvalue
 

@@ -9,10 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimizers.checks import check_counts, check_decay_rates, check_not_negative
+from optimizers import cpu
 from optimizers.matrices import frobenius, identities, lerp_to_gram_, off_zero
 from optimizers.schedules import Schedule, Setting
-from optimizers.stage import Backend, Stage, State, Step
+from optimizers.stage import (
+    MOMENTUM,
+    RESIDUAL,
+    Backend,
+    Stage,
+    State,
+    Step,
+    check_counts,
+    check_decay_rates,
+    check_not_negative,
+)
 
 # (a, b, c) of each round; the last is repeated.
 ROOT_ROUNDS = (
@@ -54,19 +64,27 @@ def iterate_root(p: Tensor, x: Tensor, rounds: int, times: Callable[[Tensor, Ten
     return x
 
 
+def root_by_eigenvalues(p: Tensor, x: Tensor, rounds: int, backend: Backend) -> Tensor | None:
+    if backend != "eigen":
+        return None
+    values, vectors = torch.linalg.eigh(p.double())
+    gains = iterate_root(values, torch.ones_like(values), rounds, operator.mul, 1)
+    vectors = vectors.to(x.dtype)
+    return vectors @ (vectors.mT @ x * gains[..., None].to(x.dtype))
+
+
+@cpu.shortcut(root_by_eigenvalues)
+def root_by_products(p: Tensor, x: Tensor, rounds: int, backend: Backend) -> Tensor:
+    times = tf32_product if p.size(-1) > TF32_ABOVE else torch.bmm
+    return iterate_root(p, x, rounds, times, off_zero(identities(p, size=p.size(-1))))
+
+
 def inverse_fourth_root(square: Tensor, x: Tensor, rounds: int, damping: Setting, backend: Backend) -> Tensor:
-    identity = identities(square, size=square.size(-1))
     ridge = damping * square.diagonal(dim1=-2, dim2=-1).mean(-1)[:, None, None]
-    p = (square + square.mT) / 2 + ridge * identity
+    p = (square + square.mT) / 2 + ridge * identities(square, size=square.size(-1))
     # In float32 the squares of an early covariance would underflow, and the iteration would diverge.
     size = torch.linalg.vector_norm(p, dim=(-2, -1), keepdim=True, dtype=torch.float64).add(1e-20).to(p.dtype)
-    if backend == "eigen":
-        values, vectors = torch.linalg.eigh((p / size).double())
-        gains = iterate_root(values, torch.ones_like(values), rounds, operator.mul, 1)
-        vectors = vectors.to(x.dtype)
-        return vectors @ (vectors.mT @ x * gains[..., None].to(x.dtype)) * size**-0.25
-    times = tf32_product if p.size(-1) > TF32_ABOVE else torch.bmm
-    return iterate_root(p / size, x, rounds, times, off_zero(identity)) * size**-0.25
+    return root_by_products(p / size, x, rounds, backend) * size**-0.25
 
 
 @dataclass(frozen=True)
@@ -96,7 +114,7 @@ class Shampoo(Stage):
         }
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        noise = step.notes.get("residual", update)
+        noise = step.notes.get(RESIDUAL, update)
         for key, side in (("left_noise", noise), ("right_noise", noise.mT)):
             lerp_to_gram_(step.state[key], side, 1 - self.beta)
             update = inverse_fourth_root(step.state[key], update, round(self.rounds), self.damping, step.backend).mT
@@ -118,7 +136,7 @@ class Residual(Stage):
         return {"momentum_mass": weight.new_zeros(len(weight), 1, 1)}
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        momentum = step.notes.get("momentum", 0)
+        momentum = step.notes.get(MOMENTUM, 0)
         mass = step.state["momentum_mass"].mul_(momentum).add_(1 - momentum)
-        step.notes["residual"] = update / (1 - momentum + momentum * mass).clamp(min=1e-20) - self.share * step.grad
+        step.notes[RESIDUAL] = update / (1 - momentum + momentum * mass).clamp(min=1e-20) - self.share * step.grad
         return update

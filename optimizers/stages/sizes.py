@@ -1,13 +1,12 @@
-"""Stages that set the size of the update or of the weight."""
+"""Stages that set the size of the update, of the weight, or of their rows."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from optimizers.checks import check_not_negative
-from optimizers.matrices import frobenius, ratio
+from optimizers.matrices import frobenius, inner, ratio, row_norms
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, Step
+from optimizers.stage import RAW_GRAD, Stage, State, Step, check_decay_rates, check_not_negative, when
 
 
 @dataclass(frozen=True)
@@ -62,3 +61,90 @@ class Decay(Stage):
 
     def constrain(self, weight: Tensor, step: Step) -> Tensor:
         return weight.addcmul(step.weight, step.lr * self.rate, value=-1)
+
+
+def at_least_tiny(norm: Tensor) -> Tensor:
+    return norm.clamp(min=1e-8)
+
+
+@dataclass(frozen=True)
+class RadialBrake(Stage):
+    """With a = ⟨U, W⟩/max(‖W‖², 1e-12): if a < 0, so that the step lengthens W, U − share · a · W."""
+
+    share: Setting = 0.5
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        outward = inner(update, step.weight) / frobenius(step.weight).square().clamp(min=1e-12)
+        return update.addcmul(step.weight, self.share * outward.clamp(max=0), value=-1)
+
+
+@dataclass(frozen=True)
+class RowFloor(Stage):
+    """Lift each row of U to at least `share` times the norm of that row of W."""
+
+    share: Setting
+
+    rowwise = True
+
+    def __post_init__(self) -> None:
+        check_not_negative(self, share=self.share)
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        wanted = self.share * at_least_tiny(row_norms(step.weight))
+        return update * (wanted / at_least_tiny(row_norms(update))).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class RadiusPin(Stage):
+    """Rescale the new weight to ‖W‖ − lr · ⟨U, W⟩/‖W‖: only the part of the step along W changes its norm."""
+
+    during: Setting = 1
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        radius = at_least_tiny(frobenius(step.weight))
+        wanted = at_least_tiny(radius - step.lr * inner(step.update, step.weight) / radius)
+        return when(self.during, weight * (wanted / at_least_tiny(frobenius(weight))), weight)
+
+
+@dataclass(frozen=True)
+class CautiousDecay(Stage):
+    """Multiply the new weight by 1 − lr · rate, but only where U ⊙ W > 0, so that the step shrinks it too."""
+
+    rate: Setting
+    during: Setting = 1
+
+    rowwise = True
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        shrinks = step.update * step.weight > 0
+        return weight.addcmul(weight * shrinks, step.lr * self.rate * self.during, value=-1)
+
+
+@dataclass(frozen=True)
+class RowGains(Stage):
+    """Give each row back its old norm r, then learn that norm with Adam (@yukicoder0509).
+
+    With h = ⟨G_i, W_i⟩/r on the row just rescaled, W_i ← W_i · (1 − rate · ĥ/(√v̂ + 1e-12)).
+    """
+
+    rate: Setting
+    beta: Setting = 0.99
+    during: Setting = 1
+
+    rowwise = True
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.beta)
+        check_not_negative(self, rate=self.rate)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {key: weight.new_zeros(*weight.shape[:2], 1) for key in ("gain_mean", "gain_square", "gain_mass")}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        norms = at_least_tiny(row_norms(step.weight))
+        pinned = weight * (norms / at_least_tiny(row_norms(weight)))
+        slope = (step.notes.get(RAW_GRAD, step.grad) * pinned).sum(-1, keepdim=True) / norms
+        state, share = step.state, (1 - self.beta) * self.during
+        mean, square = state["gain_mean"].lerp_(slope, share), state["gain_square"].lerp_(slope.square(), share)
+        mass = state["gain_mass"].mul_(1 - share).add_(share).clamp(min=1e-12)
+        return when(self.during, pinned * (1 - self.rate * mean / mass / ((square / mass).sqrt() + 1e-12)), weight)

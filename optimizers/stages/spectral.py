@@ -1,16 +1,16 @@
 """Muon and its relatives: one pass of a Newton-Schulz iteration, and a weighted sum of its iterates."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 import torch
 from torch import Tensor
 
-from optimizers.backends import NS12, Iterates, Iteration, Space, open_space
-from optimizers.checks import check_choice
 from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, ratio
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, Step
+from optimizers.stage import Stage, Step, check_choice, check_not_negative
+from optimizers.stages.newton_schulz import NS12, Iterates, Iteration, Space, open_space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,17 @@ class Contra(Spectral):
         return self.fit(damped, space.norm(iterates[-1], self.norm), space)
 
 
+def soften(
+    damped: Tensor,
+    iterates: Iterates,
+    weights: Sequence[float],
+    soft: Setting,
+    fit: Callable[..., Tensor] = lambda x: x,
+) -> Tensor:
+    """From Contra-Muon's update to Soft-Muon's: lerp(fit(damped), fit(Σ wⱼXⱼ), soft)."""
+    return fit(damped).lerp(fit(iterates.weighted(weights)), soft)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ContraToSoft(Spectral):
     """fit(lerp(fit(Xₙ − contra · X₀), fit(Σ wⱼXⱼ), soft)), where fit rescales to the norm of Xₙ (Nilin).
@@ -84,7 +95,37 @@ class ContraToSoft(Spectral):
 
     def combine(self, iterates: Iterates, space: Space) -> Tensor:
         size = space.norm(iterates[-1], self.norm)
-        damped = iterates[-1] - self.contra * iterates[0]
-        softened = iterates.weighted(self.weights)
-        blend = self.fit(damped, size, space).lerp(self.fit(softened, size, space), self.soft)
-        return self.fit(blend, size, space)
+
+        def fit(x: Tensor) -> Tensor:
+            return self.fit(x, size, space)
+
+        return fit(soften(iterates[-1] - self.contra * iterates[0], iterates, self.weights, self.soft, fit))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture(Stage):
+    """lerp((1 + contra)·Xₙ − contra·X₀, Σ wⱼXⱼ, soft), where X₀ = M/σ₁.
+
+    With neither `contra` nor `weights` it is Muon's Xₙ, from X₀ = M/‖M‖. An M with a norm below `eps` fades out.
+    """
+
+    contra: Setting | None = None
+    weights: tuple[float, ...] = ()
+    soft: Setting = 1
+    iteration: Iteration = NS12
+    eps: float = 1e-15
+
+    def __post_init__(self) -> None:
+        check_not_negative(self, eps=self.eps)
+        if self.weights:
+            self.iteration.check_weights(self.weights)
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        space = open_space(update, step.backend)
+        first = space.start / space.norm(space.start, "frobenius").clamp(min=max(self.eps, 1e-15))
+        if self.contra is not None or self.weights:
+            # At norm 1, σ₁ is at least 1/√n; only a fading M is held up by this floor.
+            first = first / space.top(first).clamp(min=0.5 * min(update.shape[-2:]) ** -0.5)
+        iterates = space.iterates(first, self.iteration)
+        damped = iterates[-1] if self.contra is None else iterates[-1].lerp(first, -self.contra)
+        return space.to_matrix(soften(damped, iterates, self.weights, self.soft) if self.weights else damped)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimizers.checks import RecipeError, check_decay_rates
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, State, Step, when
+from optimizers.stage import RecipeError, Stage, State, Step, check_decay_rates, when
 
 
 def row_flags(weight: Tensor) -> Tensor:

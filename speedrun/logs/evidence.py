@@ -8,13 +8,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from speedrun.attempts.folder import MANIFEST, Attempt
-from speedrun.attempts.results import check_logs
+from speedrun.errors import Refusal
 from speedrun.logs.reading import Run, read_runs
-from speedrun.refusal import Refusal
 
+MANIFEST, WORK_FOLDER = "attempt.json", "work"  # in the folder of an attempt
 # In a folder these are taken for what their names say. A README often quotes lines of a log.
-NOT_LOGS = (".py", ".sh", ".md", ".json", ".ipynb", ".png", ".jpg", ".svg", ".pdf", ".pt", ".bin", ".safetensors")
+NOT_LOGS = (
+    ".py",
+    ".diff",
+    ".sh",
+    ".md",
+    ".json",
+    ".ipynb",
+    ".png",
+    ".jpg",
+    ".svg",
+    ".pdf",
+    ".pt",
+    ".bin",
+    ".safetensors",
+)
 # Runs that differ agree on a loss about once in 500, and never on this many.
 TELLING_LOSSES = 3
 
@@ -32,7 +45,7 @@ class SetAside(NamedTuple):
 class Evidence:
     runs: list[Run] = field(default_factory=list)
     set_aside: list[SetAside] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
+    attempt_folders: list[Path] = field(default_factory=list)
 
 
 def some_of(names: Iterable[object]) -> str:
@@ -41,13 +54,13 @@ def some_of(names: Iterable[object]) -> str:
 
 
 def files_in(folder: Path, evidence: Evidence) -> Iterator[Path]:
-    attempt = Attempt.open(folder) if (folder / MANIFEST).exists() else None
-    evidence.attempts += [attempt] if attempt else []
+    if is_attempt := (folder / MANIFEST).exists():
+        evidence.attempt_folders.append(folder)
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         path = folder / entry.name
         if entry.name.startswith("."):
             evidence.set_aside.append(SetAside(str(path), "hidden"))
-        elif attempt and path == attempt.work_folder:
+        elif is_attempt and entry.name == WORK_FOLDER:
             evidence.set_aside.append(SetAside(str(path), "the attempt's console output and interrupted tries"))
         elif entry.is_dir() and not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
             yield from files_in(path, evidence)
@@ -106,21 +119,9 @@ def gather(paths: Iterable[Path]) -> Evidence:
         else:
             evidence.set_aside.append(SetAside(str(path), "not a log"))
     drop_copies(runs, evidence)
-    if not evidence.runs and not evidence.attempts:
+    if not evidence.runs and not evidence.attempt_folders:
         raise Refusal(f"there is no log in {some_of(paths)}: no line is like `step:125/3250 val_loss:4.58616`.")
     return evidence
-
-
-def check_attempts_whole(evidence: Evidence) -> None:
-    for attempt in evidence.attempts:
-        check_logs(attempt)
-        logged = {run.path for run in evidence.runs}
-        copies = {aside.file for aside in evidence.set_aside if aside.of}
-        absent = [seed for seed in attempt.seeds if (log := attempt.log(seed)) not in logged and str(log) not in copies]
-        if failed := [seed for seed in absent if seed in attempt.outcomes]:
-            raise Refusal(f"{attempt.folder} has no log of seed {some_of(failed)}, which ran: none may be left out.")
-        if absent:
-            raise Refusal(f"{attempt.folder} has yet to run seed {some_of(absent)}. Go on with: {attempt.command()}")
 
 
 def without_seed(run: Run) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Draw the loss of some results: the whole run, and a close-up of the end."""
+"""What all the pictures share."""
 
 import math
 from collections import defaultdict
@@ -10,13 +10,22 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from speedrun.figures import STYLE, save_figure
+from speedrun.errors import Refusal
 from speedrun.logs import rules
 from speedrun.logs.evidence import gather, without_seed
 from speedrun.logs.reading import Run
 from speedrun.logs.reports import printable
 from speedrun.logs.result import loss_fields
-from speedrun.refusal import Refusal
+
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def save_figure(figure: Figure, out: Path) -> None:
+    if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise Refusal(f"{out} must end in the name of a picture format, such as .png, .svg or .pdf.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out, dpi=130)
+
 
 CLOSE_UP = 0.1  # the last part of each run
 

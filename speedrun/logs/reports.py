@@ -4,10 +4,10 @@ import json
 import math
 from typing import Any, TypeAlias
 
+from speedrun.errors import Refusal
 from speedrun.logs import rules
 from speedrun.logs.reading import Run
 from speedrun.logs.result import Result, mean_seconds
-from speedrun.refusal import Refusal
 
 Report: TypeAlias = dict[str, Any]
 

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from speedrun.errors import Refusal
 from speedrun.logs import rules
-from speedrun.logs.evidence import Evidence, check_attempts_whole, check_one_configuration, some_of
-from speedrun.logs.format import NOT_THE_BENCHMARK
-from speedrun.logs.reading import Run
-from speedrun.refusal import Refusal
+from speedrun.logs.evidence import Evidence, check_one_configuration, some_of
+from speedrun.logs.reading import NOT_THE_BENCHMARK, Run
 
 
 def loss_fields(runs: Iterable[Run]) -> list[str]:
@@ -60,10 +59,10 @@ class Result:
                 f"{run.name} (ends at {run.last_step})" if run.last_step < self.step else run.name for run in lacking
             )
             nearest = sorted(sorted(self.curve, key=lambda step: abs(step - self.step))[:2])
-            way_out = f" The nearest steps that all runs have: {some_of(nearest)}." if any(nearest) else ""
+            hint = f" The nearest steps that all runs have: {some_of(nearest)}." if any(nearest) else ""
             raise Refusal(
                 f"{len(lacking)} of {len(self.runs)} runs have no {self.field} at step {self.step}: {ends}.\n"
-                f"No run may be left out, and losses are not interpolated.{way_out}"
+                f"No run may be left out, and losses are not interpolated.{hint}"
             )
 
     @property
@@ -132,7 +131,6 @@ def score(
     target: float = rules.TARGET,
     track: int | None = None,
 ) -> Result:
-    check_attempts_whole(evidence)
     runs = evidence.runs
     warnings = check_one_configuration(runs)
     if not any(field in one.losses for run in runs for one in run.validations.values()) and (

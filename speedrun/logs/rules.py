@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 TARGET = 3.28
 LEAST_MARGIN = 0.004  # Track 3: a one-sided z-test with σ = 0.0013
@@ -12,6 +13,8 @@ BENCHMARK_SIZES = {
     "num_layers": 12, "model_dim": 768, "head_dim": 128, "vocab_size": 50304,
     "seq_len": 1024, "batch_sequences": 512, "val_tokens": 10_485_760,
 }  # fmt: skip
+TRACK_FOLDER = Path("records/track_3_optimization")  # in a clone of modded-nanogpt
+BASELINE = TRACK_FOLDER / "train_gpt_simple.py"
 OTHER_MODEL = "the model does not give the benchmark's loss and gradients"
 
 
@@ -41,22 +44,16 @@ def margin(losses: Sequence[float], target: float) -> float:
 
 
 def t_tail(t: float, freedom: int) -> float:
-    """P(T > t) under Student's distribution, by the finite series in Abramowitz and Stegun, 26.7.3 and 26.7.4."""
-    angle, odd = math.atan(t / math.sqrt(freedom)), freedom % 2
-    term, total = math.cos(angle) if odd else 1.0, 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    within = (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
-    return max((1 - within) / 2, 0.0)
+    """P(T > t) under Student's distribution."""
+    from scipy.special import stdtr  # it takes longer to import than most logs take to judge
+
+    return float(stdtr(freedom, -t))
 
 
 def t_quantile(tail: float, freedom: int) -> float:
-    low, high = 0.0, 1e3
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if t_tail(middle, freedom) > tail else (low, middle)
-    return low
+    from scipy.special import stdtrit
+
+    return float(-stdtrit(freedom, tail))
 
 
 def p_value(losses: Sequence[float], target: float) -> float | None:

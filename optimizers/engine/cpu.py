@@ -1,0 +1,68 @@
+"""Fit the engine to a CPU: a back end for each size, stacks that stay in the cache, and stacks for each core."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optimizers.cpu import run_side_by_side
+from optimizers.engine.collectives import Shard
+from optimizers.engine.extensions import Refreshing
+from optimizers.engine.stack import Stack
+from optimizers.recipe import Recipe
+from optimizers.stages.newton_schulz import fastest_backend
+
+CPU_STACK_ENTRIES = 2**20
+
+
+def cut_to_size(shard: Shard) -> list[Shard]:
+    rows = range(len(shard.parameter))[slice(None) if shard.rows is ... else shard.rows]
+    height = math.ceil(len(rows) / math.ceil(shard.weight().numel() / CPU_STACK_ENTRIES))
+    cuts = [slice(top, min(top + height, rows.stop)) for top in rows[::height]]
+    return [Shard(shard.name, shard.parameter, cut, shard.owner) for cut in cuts]
+
+
+class OnCpu(Refreshing):
+    """With no `backend`, each stack gets the fastest. On a GPU, or compiled, nothing else changes."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module, steps: int, backend: Any, compiled: bool) -> None:
+        is_cpu = next(model.parameters()).is_cpu
+        self.is_eager_cpu = is_cpu and not compiled
+        self.refreshes_at_once = is_cpu  # the forward pass needs the same cores, so there is nothing to gain
+        super().__init__(recipe, model, steps, backend, compiled)
+        for stack in self.stacks:
+            stack.backend = backend or fastest_backend(torch.atleast_2d(stack.shards[0].weight()))
+
+    def assign_shards(self) -> list[list[Shard]]:
+        if not self.is_eager_cpu:
+            return super().assign_shards()
+        layout = []
+        for shards in super().assign_shards():
+            is_rowwise = all(stage.rowwise for stage in self.recipe.group_of(shards[0].name).stages)
+            if is_rowwise and shards[0].parameter.ndim == 2 and shards[0].weight().numel() > CPU_STACK_ENTRIES:
+                layout += [[part] for shard in shards for part in cut_to_size(shard)]
+            else:
+                depth = max(1, CPU_STACK_ENTRIES // shards[0].weight().numel())
+                layout += [shards[top : top + depth] for top in range(0, len(shards), depth)]
+        return layout
+
+    def step_stacks(self, stacks: list[Stack], live: Tensor) -> None:
+        if not self.is_eager_cpu:
+            return super().step_stacks(stacks, live)
+        are_all_live = bool(live.all())  # looking at a mask costs a CPU less than applying it
+        return self.for_each(
+            stacks, lambda stack: stack.step(self.run, None if are_all_live else live[stack.positions])
+        )
+
+    def start_refresh(self, stacks: list[Stack], t: int) -> None:
+        if self.refreshes_at_once:
+            self.for_each(stacks, partial(self.refresh, t))
+        else:
+            super().start_refresh(stacks, t)
+
+    def for_each(self, stacks: list[Stack], work: Callable[[Stack], None]) -> None:
+        entries = sum(math.prod(stack.shape) for stack in stacks)
+        run_side_by_side(work, stacks, self.is_eager_cpu and entries > CPU_STACK_ENTRIES)

@@ -1,0 +1,214 @@
+"""What only some recipes need of the engine. A run's script holds those extensions that its stages ask for."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optimizers.engine.optimizer import Engine
+from optimizers.engine.stack import BoundGroup, Stack, store_state, upcast, where_live, working_state
+from optimizers.recipe import Group, Recipe
+from optimizers.schedules import Clock, Setting, value_at
+from optimizers.stage import Measurement, State, overrides
+
+REFRESH_THREAD = "refresh"
+
+
+def change_state(stack: Stack, change: Callable[[State], None], live: Tensor) -> None:
+    mask = None if live.is_cpu and live.all() else live[stack.positions]
+    state = working_state(stack.state, mask)
+    change(state)
+    store_state(stack.state, state, mask)
+
+
+class Refreshing(Engine):
+    """Do each stage's `refresh` after the step, on a thread and a stream of its own, beside the next forward pass."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self.thread = ThreadPoolExecutor(1, REFRESH_THREAD)
+        self.pending: Future[None] | None = None
+
+    def sum_grads(self) -> Tensor:
+        self.live = super().sum_grads()  # kept, so that it outlives the kernels of the refresh
+        return self.live
+
+    def step(self) -> None:
+        self.finish_refresh()
+        super().step()
+        t = self.t - 1
+        if stacks := [stack for stack in self.stacks if any(stage.refresh_due(t) for stage in stack.group.stages)]:
+            self.start_refresh(stacks, t)
+
+    def start_refresh(self, stacks: list[Stack], t: int) -> None:
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream())
+        self.pending = self.thread.submit(self.refresh_on_stream, stacks, t)
+
+    def refresh_on_stream(self, stacks: list[Stack], t: int) -> None:
+        if self.stream is not None:
+            torch.cuda.set_device(self.device)  # both for this thread only
+            torch.cuda.set_stream(self.stream)
+        for stack in stacks:
+            self.refresh(t, stack)
+
+    @torch.no_grad()
+    def refresh(self, t: int, stack: Stack) -> None:
+        for stage in stack.group.stages:
+            if stage.refresh_due(t):
+                change_state(stack, partial(stage.refresh, t), self.live)
+
+    def finish_refresh(self) -> None:
+        """The host waits until the refresh has been launched, and the current stream until it has run."""
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending.result()
+            if self.stream is not None:
+                torch.cuda.current_stream().wait_stream(self.stream)
+
+    def finish_step(self) -> None:
+        super().finish_step()
+        self.finish_refresh()
+
+
+def branch_values(group: Group, clock: Clock) -> list[dict[str, Setting]]:
+    return [{key: value_at(getattr(stage, key), clock) for key in stage.branches_on} for stage in group.stages]
+
+
+def set_branches(bound: BoundGroup, group: Group, clock: Clock) -> None:
+    for stage, values in zip(bound.stages, branch_values(group, clock), strict=True):
+        vars(stage).update(values)
+
+
+class Branching(Engine):
+    """Give the settings in a stage's `branches_on` as Python numbers. Each of their values is a graph of its own."""
+
+    def sum_grads(self) -> Tensor:
+        for group, bound in self.groups.items():
+            set_branches(bound, group, Clock(self.t, self.steps, self.recipe.steps))
+        return super().sum_grads()
+
+    def warm_up(self, backward: Callable[[], object]) -> None:
+        now, phases = self.t, dict[str, int]()
+        for t in range(now, self.steps):
+            clock = Clock(t, self.steps, self.recipe.steps)
+            phases.setdefault(repr([branch_values(group, clock) for group in self.groups]), t)
+        super().warm_up(backward)
+        for t in list(phases.values())[1:]:
+            self.t = t
+            self.step()
+        self.t = now
+
+
+class Preparing(Engine):
+    """Do each stage's `prepare`, with the summed gradient and before the step."""
+
+    def sum_grads(self) -> Tensor:
+        live = super().sum_grads()
+        for stack in self.stacks:
+            for stage in (stage for stage in stack.group.stages if stage.prepare_due(self.t)):
+                grad = upcast(torch.stack(stack.summed_grads()).reshape(stack.shape))
+                change_state(stack, partial(stage.prepare, where_live(live[stack.positions], grad, 0.0)), live)
+        return live
+
+
+class Measuring(Engine):
+    """Take from the model what stages need besides gradients. A probe is armed only when its measurement is due."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module, *arguments: Any, **named: Any) -> None:
+        super().__init__(recipe, model, *arguments, **named)
+        wanted: dict[Measurement, list[str]] = {}
+        for name in self.parameters:
+            for stage in recipe.group_of(name).stages:
+                if (measurement := stage.measurement()) is not None:
+                    wanted.setdefault(measurement, []).append(name)
+        layers = dict(model.named_modules())
+        self.probes = {measurement: measurement.install(layers, names) for measurement, names in wanted.items()}
+        self.arm(self.t)
+
+    def arm(self, t: int) -> None:
+        for measurement, probe in self.probes.items():
+            probe.arm(measurement.due(t))
+
+    def sum_grads(self) -> Tensor:
+        live = super().sum_grads()
+        for measurement in (measurement for measurement in self.probes if measurement.due(self.t)):
+            if trained := {name for name, is_live in zip(self.parameters, live.tolist(), strict=True) if is_live}:
+                measured = self.probes[measurement].collect(trained)
+                for stack in self.stacks:
+                    for stage in (stage for stage in stack.group.stages if stage.measurement() == measurement):
+                        stacked = torch.stack([measured[shard.name] for shard in stack.shards])
+                        change_state(stack, partial(stage.absorb, stacked), live)
+        self.arm(self.t + 1)
+        return live
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self.arm(self.t)
+
+    def warm_up(self, backward: Callable[[], object]) -> None:
+        def backward_with_each_arming() -> None:
+            examples = {tuple(one.due(t) for one in self.probes): t for t in range(self.t, self.steps)}
+            for t in examples.values():
+                self.zero_grad()
+                self.arm(t)
+                backward()
+
+        super().warm_up(backward_with_each_arming)
+        self.arm(self.t)
+
+
+class Evaluating(Engine):
+    """Show validation the weights that the stages' `unshifted` and `evaluated` give."""
+
+    shows_other_weights = True
+
+    @contextmanager
+    def evaluation(self, raw: bool = False) -> Iterator[None]:
+        self.finish_step()
+        if not self.shows_other_weights:
+            yield
+            return
+        parameters = [parameter.detach() for parameter in self.parameters.values()]
+        trained = [parameter.clone() for parameter in parameters]
+        try:
+            self.show_evaluated(raw)
+            yield
+        finally:
+            torch._foreach_copy_(parameters, trained)
+
+    @torch.no_grad()
+    def show_evaluated(self, raw: bool) -> None:
+        self.receive("grads", self.buckets)
+        for stack in self.stacks:
+            stored, state = stack.weight(), working_state(stack.state, None)
+            weight = upcast(stored)
+            for stage in reversed(stack.group.stages):
+                weight = stage.unshifted(weight, state)
+            if not raw:
+                for stage in stack.group.stages:
+                    weight = stage.evaluated(weight, state)
+            stack.hand_over(stored.copy_(weight))
+        for bucket in self.buckets:
+            bucket.send_weights()
+        self.finish_step()
+
+
+# Each extension, and the hooks of a stage that ask for it. In a list of base classes they keep this order.
+HOOKS: dict[type[Engine], tuple[str, ...]] = {
+    Refreshing: ("refresh_due",),
+    Evaluating: ("unshifted", "evaluated"),
+    Preparing: ("prepare_due",),
+    Measuring: ("measurement",),
+    Branching: ("branches_on",),
+}
+
+
+def extensions_for(recipe: Recipe) -> list[type[Engine]]:
+    stages = [stage for group in recipe.groups.values() for stage in group.stages]
+    return [kind for kind, hooks in HOOKS.items() if any(overrides(stage, hook) for stage in stages for hook in hooks)]

@@ -1,0 +1,122 @@
+"""Python's syntax: where code names something at the top level of its module, and edits that keep the layout."""
+
+import ast
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Mention(NamedTuple):
+    node: ast.Name | ast.Global | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    name: str
+    hidden: frozenset[str]  # local names at that place, which it must not be renamed to
+
+
+def in_one_scope(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if isinstance(node, COMPREHENSIONS):
+        yield from (inner.target for inner in ast.walk(node) if isinstance(inner, ast.NamedExpr))
+    elif not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+        for child in ast.iter_child_nodes(node):
+            yield from in_one_scope(child)
+
+
+def bound_by(*nodes: ast.AST, imports: bool = True) -> frozenset[str]:
+    """The names that these statements bind in their own scope."""
+    bound, declared_global = set(), set()
+    for node in (inner for outer in nodes for inner in in_one_scope(outer)):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            bound.add(node.id)
+        elif isinstance(node, ast.alias) and imports:
+            bound.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, (*NAMED, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
+            bound.add(node.name)
+        elif isinstance(node, ast.Global):
+            declared_global.update(node.names)
+    return frozenset(bound - declared_global)
+
+
+def mentions(
+    node: ast.AST, local: frozenset[str] = frozenset(), members: frozenset[str] = frozenset()
+) -> Iterator[Mention]:
+    """`local` are the names of the enclosing functions; `members` are those of a class, which its methods skip."""
+    hidden = local | members
+    if isinstance(node, ast.Name):
+        if node.id not in hidden:
+            yield Mention(node, node.id, hidden)
+        return
+    if isinstance(node, ast.Global):
+        yield from (Mention(node, name, hidden) for name in node.names)
+    if isinstance(node, NAMED) and node.name not in hidden:
+        yield Mention(node, node.name, hidden)
+
+    inside: list[ast.AST] = []
+    if isinstance(node, FUNCTIONS):
+        inside = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
+        arguments = [*node.args.posonlyargs, *node.args.args, node.args.vararg, *node.args.kwonlyargs, node.args.kwarg]
+        own = bound_by(*inside) | {argument.arg for argument in arguments if argument}
+        for child in inside:
+            yield from mentions(child, local | own)
+    elif isinstance(node, COMPREHENSIONS):
+        first, inside = node.generators[0], list(ast.iter_child_nodes(node))
+        yield from mentions(first.iter, local, members)
+        own = bound_by(*(generator.target for generator in node.generators))
+        for child in [*(child for child in inside if child is not first), *first.ifs]:
+            yield from mentions(child, local | own)
+    elif isinstance(node, ast.ClassDef):
+        inside, so_far = list(node.body), frozenset[str]()
+        for statement in node.body:
+            # In `share: float = share`, the value is still the module's.
+            value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+            before, so_far = so_far, so_far | bound_by(statement)
+            for child in [statement] if value is None else ast.iter_child_nodes(statement):
+                yield from mentions(child, local, before if child is value else so_far)
+    for child in ast.iter_child_nodes(node):
+        if child not in inside:
+            yield from mentions(child, local, members)
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+class Text:
+    """Positions are counted in bytes of UTF-8, as `ast` counts its columns."""
+
+    def __init__(self, source: str) -> None:
+        self.data = source.encode()
+        self.line_starts = [0, *accumulate(map(len, self.data.splitlines(keepends=True)))]
+
+    def span(self, node: ast.expr | ast.stmt) -> tuple[int, int]:
+        assert node.end_col_offset is not None
+        start = self.line_starts[node.lineno - 1] + node.col_offset
+        return start, self.line_starts[last_line(node) - 1] + node.end_col_offset
+
+    def lines(self, after: int, through: int) -> tuple[int, int]:
+        return self.line_starts[after], self.line_starts[through]
+
+    def read(self, start: int, end: int) -> str:
+        return self.data[start:end].decode()
+
+    def edited(self, edits: list[Edit], first: int = 0, last: int | None = None) -> str:
+        """The text between two positions. The edits must lie there, and must not overlap."""
+        parts, done = [], first
+        for start, end, text in sorted(edits):
+            parts += [self.read(done, start), text]
+            done = end
+        return "".join([*parts, self.read(done, len(self.data) if last is None else last)])
+
+
+def last_line(node: ast.expr | ast.stmt) -> int:
+    assert node.end_lineno is not None
+    return node.end_lineno
+
+
+def as_comment(text: str) -> str:
+    return "\n".join(f"# {line}".rstrip() for line in text.splitlines())

@@ -1,0 +1,1 @@
+"""Shards of tokens: their format, fetching FineWeb, and tokenizing text. Nothing here imports torch."""

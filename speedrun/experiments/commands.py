@@ -1,0 +1,119 @@
+"""The commands `attempt` and `sweep`."""
+
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+from optimizers.settings import list_entries
+from speedrun.bundle.host import Host
+from speedrun.disk import locked
+from speedrun.errors import Refusal
+from speedrun.experiments.attempt import Attempt
+from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
+from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
+from speedrun.experiments.sweep import ablations, grid_points, rank_variants, ranking_text, read_variant, variant_folder
+from speedrun.logs.evidence import MANIFEST
+from speedrun.logs.reports import as_json
+from speedrun.presets import check_ranks
+from speedrun.run.config import Config
+from speedrun.run.machine import choose_device
+from speedrun.run.options import Parser, add_run_options
+from speedrun.run.preflight import (
+    check_machine,
+    config_here,
+    config_in_host,
+    fetch_and_find_fineweb,
+    find_fineweb,
+    usual_preset,
+)
+
+RUNNING = "running the attempt in"
+
+
+def variant_config(options: Namespace, recipe: str, changes: tuple[str, ...] = (), host: Host | None = None) -> Config:
+    own = {"recipe": recipe, "set": [*options.set, *changes], "seed": 0, "log_dir": Path("logs")}
+    options = Namespace(**vars(options) | own)
+    if host is None:
+        return config_here(options, ranks_of(options), fetch=True)
+    check_machine(options, device := choose_device(options.device))
+    check_ranks(host.sizes()["batch_sequences"], ranks_of(options))
+    return config_in_host(options, host, device, fetch_and_find_fineweb if device == "cuda" else find_fineweb)
+
+
+def ranks_of(options: Namespace) -> int:
+    device = choose_device(options.device)
+    return options.nproc_per_node or ranks_of_a_run(device, options.preset or usual_preset(device))
+
+
+def reopen(options: Namespace) -> Attempt:
+    add_run_options(parser := Parser())
+    defaults = vars(parser.parse_args([])) | {"upstream": None}
+    if given := [key for key, default in defaults.items() if getattr(options, key) != default]:
+        raise Refusal(f"--{given[0].replace('_', '-')} needs a RECIPE: with none, the frozen script goes on as it is.")
+    this = Attempt.open(options.out)
+    this.ranks = options.nproc_per_node or this.ranks
+    plan_seeds(this, options.seeds, options.first_seed)
+    return this
+
+
+def run_to_the_end(attempts: list[Attempt], retry_crashed: bool) -> int:
+    if retry_crashed:
+        for one in attempts:
+            reopen_crashed(one)
+    run_attempts(attempts)
+    return int(any(outcome != "finished" for one in attempts for outcome in one.outcomes.values()))
+
+
+def attempt(options: Namespace) -> int:
+    if options.recipe is None:
+        Attempt.open(options.out)
+    elif options.seeds is None and not (options.out / MANIFEST).exists():
+        raise Refusal("give the number of runs with --seeds N.")
+    else:
+        host = options.upstream and Host(options.upstream)
+        draft = describe(variant_config(options, options.recipe, host=host), options.out, ranks_of(options), host)
+    with locked(options.out, RUNNING):
+        this = reopen(options) if options.recipe is None else freeze(draft, options.seeds, options.first_seed)
+        this.save()
+        print(
+            f"{options.out}: {this.recipe} on {this.preset}, seeds {this.seeds[0]} to {this.seeds[-1]}.",
+            file=sys.stderr,
+        )
+        status = run_to_the_end([this], options.retry_crashed)
+    for seed, outcome in this.outcomes.items():
+        if outcome != "finished":
+            print(
+                f"Seed {seed} {outcome}: see {this.try_folder(seed)}."
+                + " --retry-crashed runs it again." * (outcome == "crashed")
+            )
+    print(f"{this.recipe} at step {this.scored_step}: {standing(this)}.")
+    print(f"Next: speedrun verify {shlex.quote(str(options.out))}")
+    return status
+
+
+def sweep(options: Namespace) -> int:
+    points, drafts = grid_points(options.grid), dict[object, Draft]()
+    for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
+        left_out = []
+        if options.ablate is not None:
+            left_out = ablations(variant_config(options, recipe, own).recipe, options.ablate)
+        variants = [()] * (position == 0 or not options.grid) + points + left_out
+        for config in [variant_config(options, recipe, (*own, *changes)) for changes in variants]:
+            # A point of the grid that is the recipe itself needs no runs of its own.
+            key = recipe, repr([(entry.key, entry.value) for entry in list_entries(config.recipe)]), config.steps
+            if key not in drafts:
+                drafts[key] = describe(config, options.out / variant_folder(config.recipe_name), ranks_of(options))
+    if len(drafts) < 2:
+        raise Refusal("there is nothing to compare. Give --grid, --ablate or a second recipe.")
+    if len(folders := {draft.attempt.folder for draft in drafts.values()}) < len(drafts):
+        raise Refusal("two of the recipe files have one name. Rename one of them.")
+    with ExitStack() as locks:
+        for folder in sorted(folders):
+            locks.enter_context(locked(folder, RUNNING))
+        attempts = [freeze(draft, options.seeds, options.first_seed) for draft in drafts.values()]
+        run_to_the_end(attempts, options.retry_crashed)
+    rows = rank_variants(attempts)
+    print(as_json(rows) if options.json else ranking_text(rows))
+    return int(any(outcome == "crashed" for one in attempts for outcome in one.outcomes.values()))

@@ -1,0 +1,139 @@
+"""The files of a checkpoint folder, and the final weights. They are only ever read as data."""
+
+import json
+import pickle
+import re
+import zipfile
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+
+from speedrun.disk import replacing, write_whole
+from speedrun.errors import Refusal
+from speedrun.logs.reading import read_runs
+from speedrun.run.config import Config
+from speedrun.run.identity import changes_since
+
+CHECKPOINT_FORMAT = 1  # of run.json, of each checkpoint and of the final weights
+RUN_FILE, WEIGHTS_FILE = "run.json", "weights.pt"
+MOST_DIFFERENCES = 4
+
+
+def save_tensors(path: Path, kind: str, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save({"format": CHECKPOINT_FORMAT, "kind": kind, **content}, file)
+
+
+def check_format(path: Path, content: Any, kind: str) -> None:
+    if not isinstance(content, dict) or content.get("kind") != kind:
+        raise Refusal(f"{path} is not the {kind} of a run.")
+    if content.get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(f"{path} has format {content.get('format')}; this release reads format {CHECKPOINT_FORMAT}.")
+
+
+def load_tensors(path: Path, kind: str, hint: str = "", verify: bool = True) -> dict[str, Any]:
+    """Mapped, so that the ranks of a node share one copy. torch does not check the checksums that it writes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if verify and archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError):
+        raise Refusal(f"{path} is damaged, or holds more than tensors and plain values. {hint}".strip()) from None
+    check_format(path, content, kind)
+    return content
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run with checkpoints begins."""
+
+    seed: int
+    log_name: str
+    checkpoint: Path | None
+    keeps_log: bool = False  # the log has its last step, and only the weights may be lacking
+    has_nothing_to_do: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    path: Path
+    kept: int = 2
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        named = [path for path in self.path.glob("step-*.pt") if re.fullmatch(r"step-\d+", path.stem)]
+        return sorted(named, key=lambda path: int(path.stem[5:]))
+
+    def read_run(self, verify: bool = True) -> dict[str, Any] | None:
+        """`run.json` is there from the start, so a run that is killed before its first checkpoint keeps its log."""
+        if checkpoints := self.checkpoints():
+            hint = "Delete it to go on from the one before."
+            return load_tensors(checkpoints[-1], "checkpoint", hint, verify)["run"]
+        if not (path := self.path / RUN_FILE).exists():
+            return None
+        try:
+            check_format(path, run := json.loads(path.read_bytes()), "description")
+        except ValueError:
+            raise Refusal(f"{path} is damaged. Delete it to start afresh.") from None
+        return run
+
+    def check_same_run(self, stored: dict[str, Any], run: dict[str, Any], config: Config) -> None:
+        if odd := changes_since(stored, run, config):
+            more = f", and {len(odd) - MOST_DIFFERENCES} more" if len(odd) > MOST_DIFFERENCES else ""
+            raise Refusal(
+                f"{self.path} is of another run: {'; '.join(odd[:MOST_DIFFERENCES])}{more}.\n"
+                "Repeat that run's options and code, or give another --checkpoint-dir."
+            )
+
+    def begin(self, config: Config, options: Namespace, described: dict[str, Any]) -> tuple[Start, dict[str, Any]]:
+        """Check that this run may use the folder and would replace nothing, and describe it there."""
+        last = next(reversed(self.checkpoints()), None)
+        if last and not options.resume:
+            raise Refusal(f"{self.path} holds checkpoints. Add --resume to go on, or give another --checkpoint-dir.")
+        run = {
+            "format": CHECKPOINT_FORMAT,
+            "kind": "description",
+            "log": f"{uuid4()}.txt",
+            "checked": True,
+            **described,
+        }
+        if options.resume and (stored := self.read_run()) is not None:
+            run["identity"] |= {} if options.seed is not None else {"seed": stored["identity"]["seed"]}
+            self.check_same_run(stored, run, config)
+            run |= {"log": Path(stored["log"]).name, "checked": stored.get("checked", False)}
+        log, weights = config.log_dir / run["log"], options.save_weights or self.path / WEIGHTS_FILE
+        has_ended = log.exists() and any(one.last_step == config.steps and not one.diverged for one in read_runs(log))
+        start = Start(run["identity"]["seed"], run["log"], last, keeps_log=has_ended)
+        if last is None or int(last.stem[5:]) < config.steps:
+            if has_ended and weights.exists() and options.save_weights is None:
+                return replace(start, has_nothing_to_do=True), run
+            if weights.exists():
+                raise Refusal(f"{weights} exists, and this run would replace it. Move it, or give another place.")
+            if has_ended and last is None:
+                raise Refusal(
+                    f"this run has finished, and no checkpoint is left to make {weights} from. Its log is {log}.\n"
+                    "To train it again, give another --checkpoint-dir."
+                )
+        for leftover in self.path.glob(".step-*.partial"):
+            leftover.unlink()
+        write_whole(self.path / RUN_FILE, json.dumps(run, indent=1) + "\n")
+        return start, run
+
+    def save(self, step: int, content: dict[str, Any]) -> None:
+        save_tensors(path := self.path / f"step-{step:06d}.pt", "checkpoint", {"step": step, **content})
+        others = [other for other in self.checkpoints() if other != path]
+        for old in others[::-1][self.kept - 1 :]:
+            old.unlink()
+
+
+def unchecked_run(options: Namespace) -> dict[str, Any] | None:
+    """The identity of the run that these options resume, if it began before recipes were checked as they are now."""
+    if not getattr(options, "resume", False) or getattr(options, "checkpoint_dir", None) is None:
+        return None
+    stored = CheckpointFolder(options.checkpoint_dir).read_run(verify=False)
+    return None if stored is None or stored.get("checked") else stored["identity"]

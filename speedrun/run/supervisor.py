@@ -1,0 +1,273 @@
+"""The monitor of a run that the project starts. It adds a progress bar, checkpoints, an orderly stop and wandb."""
+
+import math
+import signal
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NoReturn
+from uuid import uuid4
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from optimizers.engine.collectives import LateRead, rank, sum_over_ranks, world_size
+from optimizers.engine.optimizer import Engine
+from optimizers.engine.saving import gather_state, scatter_state
+from speedrun import RELEASE
+from speedrun.disk import write_whole
+from speedrun.errors import Diverged, Refusal, Stopped
+from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_runs
+from speedrun.run.attention import choose_attention
+from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
+from speedrun.run.config import Config
+from speedrun.run.launcher import StopRequest
+from speedrun.run.monitor import Monitor, machine_text
+from speedrun.run.tracking import Tracker, matrices_of
+
+PROGRESS_FORMAT = "{n}/{total} |{bar}| {remaining} left{postfix}"
+
+
+MODEL_SIZES = ("vocab_size", "num_layers", "model_dim", "head_dim")
+
+
+def weights_on_cpu(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.cpu() for name, weight in model.state_dict().items()}
+
+
+def cause_of(error: Exception) -> BaseException:
+    """torch.save hides a full disk behind an error of its own."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+def holds_weights(path: Path, weights: dict[str, Tensor]) -> bool:
+    try:
+        torch.testing.assert_close(load_tensors(path, "final weights")["model"], weights)
+    except (Refusal, AssertionError):
+        return False
+    return True
+
+
+class Supervisor(Monitor):
+    def __init__(self, config: Config, device: torch.device, script: str, options: Namespace) -> None:
+        super().__init__(config, script, config.departure())
+        self.device, self.options, self.request = device, options, StopRequest()
+        self.bar, self.losses = tqdm(disable=True), dict[int, float]()
+        self.sums: dict[int, LateRead] = {}  # over the ranks, by step: of the loss, and of the signals heard
+        self.folder: CheckpointFolder | None = None
+        self.saved: dict[str, Any] | None = None
+        self.tracker: Tracker | None = None
+        self.before_step: dict[str, Tensor] = {}
+        self.done, self.keeps_log = 0, False
+
+    def use_folder(self, folder: CheckpointFolder, start: Start, run: dict[str, Any]) -> None:
+        self.folder, self.run, self.path = folder, run, self.config.log_dir / start.log_name
+        self.keeps_log = start.keeps_log
+        if start.checkpoint is not None:
+            if not start.checkpoint.exists():
+                raise Refusal(f"rank {rank()} cannot see {start.checkpoint}. All nodes must share that folder.")
+            self.saved = load_tensors(start.checkpoint, "checkpoint", verify=False)  # rank 0 has
+
+    def start(self, model: nn.Module, optimizer: Engine) -> None:
+        self.model = model
+        self.open_log(model, optimizer)
+        if self.device.type == "cuda":
+            self.note_attention(choose_attention(model, self.config, self.device))
+            optimizer.zero_grad()  # or else a measurement would count the trial's pass
+
+    def open_log(self, model: Any, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        if rank() == 0 and (self.options.wandb or self.options.wandb_matrices):
+            self.tracker = Tracker(self.config, self.path.stem, world_size())
+        if rank() == 0 and not self.keeps_log:
+            self.set_log_aside()
+        if self.saved is None:
+            if rank() == 0 and self.options.resume:
+                print(f"{self.options.checkpoint_dir} holds no checkpoint yet, so the run starts at step 0.")
+            super().start(model, optimizer)
+        elif rank() == 0 and not self.keeps_log:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self.path, self.saved["log"])  # the steps after the checkpoint are taken, and logged, again
+        if self.config.compiled and rank() == 0:
+            print("Compiling; the clock starts afterwards.", flush=True)
+
+    def set_log_aside(self) -> None:
+        """This run's earlier log. It is kept, under a hidden name, if it has diverged or no checkpoint holds it."""
+        runs = read_runs(self.path) if self.path.exists() else []
+        if any(run.diverged or (run.last_step and self.saved is None) for run in runs):
+            aside = self.path.with_name(f".{self.path.stem}-{uuid4().hex[:8]}.txt")
+            print(f"The earlier log of this run is kept as {self.path.rename(aside)}.")
+        elif self.saved is None:
+            self.path.unlink(missing_ok=True)
+
+    def log(self, text: str, shown: str = "") -> None:
+        if not self.keeps_log:
+            with tqdm.external_write_mode():
+                super().log(text, shown)
+
+    def open_bar(self) -> None:
+        if rank() == 0:
+            every = 0.5 if sys.stderr.isatty() else 10  # a file keeps each redraw
+            total = self.config.steps
+            self.bar = tqdm(total=total, initial=self.done, bar_format=PROGRESS_FORMAT, mininterval=every, leave=False)
+
+    def diverged(self, what: str) -> NoReturn:
+        self.bar.close()
+        self.log(f"Diverged: {what}")
+        raise Diverged(f"{what}, so the run has stopped. Log: {self.path}")
+
+    def note_attention(self, backend: str) -> None:
+        if self.saved is None or self.saved["step"] < self.config.steps:  # a finished run's log stays as it is
+            self.log(f"Attention: {backend}")
+
+    def resume(self) -> int:
+        saved, self.saved = self.saved, None
+        if saved is not None:
+            self.model.load_state_dict(saved["model"])
+            scatter_state(self.optimizer, saved["optimizer"])
+            self.optimizer.zero_grad()  # which arms the measurements of that step
+            if len(saved["random"]) == world_size() and saved["device"] == self.device.type:
+                self.generator().set_state(saved["random"][rank()].clone())
+                if "host_random" in saved:  # a stage on a GPU may draw on the host too
+                    torch.set_rng_state(saved["host_random"][rank()].clone())
+            self.done, self.seconds, self.losses = saved["step"], saved["seconds"], saved["losses"]
+            self.last_validation = tuple(saved["last_validation"])
+            if self.done < self.config.steps:
+                is_same = saved["log"].startswith(f"{self.script.rstrip()}\n{LOG_SEPARATOR}")
+                release = f" (release {RELEASE})" if saved["run"].get("release") != self.run.get("release") else ""
+                remark = "" if is_same else f"; {SCRIPT_DIFFERS}{release}"
+                self.log(f"{RESUMED} {self.done} with {machine_text(self.config)}{remark}")
+                self.open_bar()
+            with self.clock_stopped():
+                sum_over_ranks(torch.zeros(1, device=self.device))  # the clock starts when all have loaded
+        self.request.listen()
+        return self.done
+
+    def generator(self) -> torch.Generator:
+        return (
+            torch.cuda.default_generators[self.device.index] if self.device.type == "cuda" else torch.default_generator
+        )
+
+    def backpropagated(self, summed_loss: Tensor) -> None:
+        """After the step, this sum would wait behind all the weights."""
+        own = torch.stack([summed_loss, summed_loss.new_full((), self.request.heard)])
+        self.sums[self.done + 1] = LateRead(sum_over_ranks(own))
+        if self.tracker and self.options.wandb_matrices and self.config.validates_at(self.done + 1):
+            self.before_step = {name: weight.clone() for name, weight in matrices_of(self.model).items()}
+
+    def check_last_step(self) -> None:
+        if self.unread is None:
+            return
+        summed_loss, signals = self.sums.pop(step := self.unread[0]).tolist()
+        self.request.agreed |= signals > 0
+        loss = summed_loss / self.config.batch_tokens
+        if self.tracker:
+            self.tracker.log_step(step, loss)
+        if not math.isfinite(loss):
+            self.diverged(f"the training loss is {loss} at step {step}")
+        super().check_last_step()
+        speed = step * self.config.batch_tokens / (self.seconds + time.perf_counter() - self.since)
+        self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+        self.bar.update()
+
+    def validated(self, step: int, losses: dict[str, float]) -> None:
+        if self.tracker:
+            steps, seconds = step - self.last_validation[0], self.seconds - self.last_validation[1]
+            speed = {"tokens_per_second": steps * self.config.batch_tokens / seconds} if step else {}
+            self.tracker.log(step, {**losses, "train_time": self.seconds, **speed})
+            if self.before_step:
+                self.tracker.log_matrices(step, self.before_step, self.model)
+                self.before_step = {}
+        super().validated(step, losses)
+        self.losses[step] = losses["val_loss"]
+        if step == 0:
+            self.open_bar()
+        self.request.progressed()
+
+    def is_checkpoint_due(self, step: int) -> bool:
+        every = self.options.checkpoint_every or max(1, self.config.steps // 10)
+        # A log that is kept goes past this step, so only the last checkpoint can hold it.
+        return step == self.config.steps or ((step % every == 0 or self.request.agreed) and not self.keeps_log)
+
+    def between_steps(self, step: int) -> None:
+        self.done, is_last = step, step == self.config.steps
+        self.request.progressed()
+        is_saved = self.folder is not None and self.is_checkpoint_due(step) and self.save(step)
+        if self.request.agreed and not is_last:
+            self.optimizer.finish_step()
+            self.check_last_step()
+            self.bar.close()
+            self.log(f"Stopped after step {step}", shown="Stopping.")
+            way_on = "Repeat the command with --resume to go on." if is_saved else "No checkpoint was written."
+            raise Stopped(f"stopped after step {step}. {way_on} Log: {self.path}", self.request.heard or signal.SIGTERM)
+
+    def save(self, step: int) -> bool:
+        """With the clock stopped. If it fails, the run goes on: the checkpoint before it is still there."""
+        assert self.folder is not None
+        with self.clock_stopped():
+            self.request.is_saving = True
+            random = [(self.generator().get_state(), torch.get_rng_state())] * world_size()
+            if dist.is_initialized():
+                dist.all_gather_object(random, random[0])
+            content: dict[str, Any] = {"optimizer": gather_state(self.optimizer), "device": self.device.type}
+            content |= {"random": [own for own, _ in random], "host_random": [host for _, host in random]}
+            failed = torch.zeros(1, device=self.device)
+            if rank() == 0:
+                failed += not self.write(step, content)
+            is_saved = not sum_over_ranks(failed).item()
+            self.request.progressed()
+            self.request.is_saving = False
+        return is_saved
+
+    def write(self, step: int, content: dict[str, Any]) -> bool:
+        assert self.folder is not None
+        weights = weights_on_cpu(self.model)
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            return False  # the next step reports it
+        clock = {"seconds": self.seconds, "last_validation": self.last_validation, "losses": self.losses}
+        try:
+            self.folder.save(
+                step, content | clock | {"model": weights, "run": self.run, "log": self.path.read_text("utf-8")}
+            )
+        except (OSError, RuntimeError) as error:
+            print(
+                f"warning: no checkpoint of step {step} could be written: {cause_of(error)}",
+                file=sys.stderr,
+                flush=True,
+            )
+            return False
+        return True
+
+    def finish(self) -> None:
+        path = self.options.save_weights or (self.folder and self.folder.path / WEIGHTS_FILE)
+        self.bar.close()
+        if rank() == 0:
+            scored, last = self.config.scored_step, self.config.steps
+            aside = f" ({self.losses[scored]:.5f} at the scored step, {scored})" if scored != last else ""
+            print(f"Final validation loss: {self.losses[last]:.5f}{aside}\nLog: {self.path}", flush=True)
+        if path:
+            with self.optimizer.evaluation():
+                if rank() == 0:
+                    self.write_weights(path, weights_on_cpu(self.model))
+
+    def write_weights(self, wanted: Path, weights: dict[str, Tensor]) -> None:
+        """Never in place of another file."""
+        path = wanted
+        if wanted.exists() and not holds_weights(wanted, weights):
+            path = wanted.with_stem(f"{wanted.stem}-{self.path.stem[:8]}")
+        about: dict[str, Any] = {"sizes": {name: getattr(self.config, name) for name in (*MODEL_SIZES, "seq_len")}}
+        about |= {"older_model": self.config.recipe.older_model}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                save_tensors(path, "final weights", {"model": weights, **about})
+        except (OSError, RuntimeError) as error:
+            can_resume = self.folder is not None and self.folder.checkpoints()
+            hint = "\nMake room, and repeat the command with --resume." if can_resume else ""
+            raise Refusal(f"the run has finished, but {path} could not be written: {cause_of(error)}.{hint}") from None
+        if path != wanted:
+            raise Refusal(f"{wanted} holds something else, and is left as it is. This run's weights are in {path}.")
+        print(f"Weights: {path}", flush=True)
