@@ -49,7 +49,8 @@ class KVCache:
             return Attention.attend(self.layer, q, k, v)
         k, v = self.past = [torch.cat(pair, dim=1) for pair in zip(self.past, (k, v), strict=True)]
         q, k = self.layer.rotate(q.expand_as(k))[:, -1:], self.layer.rotate(k)  # so q is turned as the last position
-        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), scale=self.layer.scale)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, scale=self.layer.scale)
         return self.layer.proj(mixed.transpose(1, 2).flatten(-2))
 
 

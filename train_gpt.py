@@ -7,9 +7,8 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,8 @@ from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.optimizer import Engine
 from optimizers.engine.stack import compiled_by_shape, upcast
 from optimizers.inits import seed_everything
-from speedrun.data.shards import Tokens, batches_in
-from speedrun.run.config import Config, usual_sizes
+from speedrun.data.shards import Tokens
+from speedrun.run.config import Config, usual_sizes, validates_at
 from speedrun.run.monitor import Monitor
 
 # ---- The model. Activations have the embedding's dtype, bf16 on a GPU. Other weights are cast for use. ----
@@ -44,10 +43,8 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, *beside: nn.Linear) -> Tensor:
-        """With layers `beside` it, all their outputs from one product."""
-        parts = zip(*([p.type_as(x) for p in layer.parameters()] for layer in (self, *beside)), strict=True)
-        return F.linear(x, *(torch.cat(part) if beside else part[0] for part in parts))
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.type_as(x), None if self.bias is None else self.bias.type_as(x))
 
 
 class Attention(nn.Module):
@@ -60,11 +57,6 @@ class Attention(nn.Module):
         self.head_dim, self.scale = 2 * len(frequencies), scale
         self.q, self.k, self.v, self.proj = (Linear(width, width, bias) for _ in range(4))
         self.register_buffer("frequencies", frequencies, persistent=False)
-
-    def heads(self, x: Tensor) -> list[Tensor]:
-        is_fused = torch.compiler.is_compiling()  # which bypasses the hooks of k and v
-        parts = self.q(x, self.k, self.v).chunk(3, dim=-1) if is_fused else (self.q(x), self.k(x), self.v(x))
-        return [part.unflatten(-1, (-1, self.head_dim)) for part in parts]
 
     def rotate(self, heads: Tensor) -> Tensor:
         """Turn the two halves of each head by position × frequency."""
@@ -79,7 +71,7 @@ class Attention(nn.Module):
         return self.proj(mixed.transpose(1, 2).flatten(-2))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.heads(x)
+        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v))
         return self.attend(rms(q), rms(k), v)
 
 
@@ -132,7 +124,10 @@ def capped(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor, bias: Tensor) -> tuple[Tensor, Any]:
-    """The summed loss and its gradient in x. The gradients in the weight and the bias are added to `grads`, if any."""
+    """The summed loss, and its gradient in x.
+
+    The gradients in the weight and the bias are added to `grads`, if any.
+    """
     logits, shrink = capped(upcast(F.linear(x, weight, bias)))
     total = (exp_logits := logits.exp()).sum(-1, keepdim=True)  # a capped logit cannot overflow
     loss = (total.log() - logits.gather(-1, targets[:, None])).sum()
@@ -155,9 +150,8 @@ class ChunkedLoss(torch.autograd.Function):
         grads, cast = [torch.zeros_like(upcast(p)) for p in head if learns], [p.detach().type_as(x) for p in head]
         # 4 MB of logits stay in a CPU's cache, and 2 GB keep a GPU's products large.
         count = math.ceil(len(x) / max(64, (2**20 if x.is_cpu else 2**30) // len(head[0])))
-        scores = [
-            score(*chunk, grads, *cast) for chunk in zip(x.detach().chunk(count), targets.chunk(count), strict=True)
-        ]
+        chunks = zip(x.detach().chunk(count), targets.chunk(count), strict=True)
+        scores = [score(rows, wanted, grads, *cast) for rows, wanted in chunks]
         if learns:
             ctx.save_for_backward(torch.cat([grad for _, grad in scores]), *grads)
         return torch.stack([loss for loss, _ in scores]).sum()
@@ -169,12 +163,12 @@ class ChunkedLoss(torch.autograd.Function):
         return None, None, None, *(saved * grad for saved in ctx.saved_tensors)
 
 
-class Head(nn.Linear):
+class Head(Linear):
     score = staticmethod(chunk_loss)
 
     def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
-            return capped(upcast(F.linear(x, self.weight.type_as(x), self.bias.type_as(x))))[0]
+            return capped(upcast(super().forward(x)))[0]
         tokens = targets.flatten(), x.flatten(0, -2)
         return ChunkedLoss.apply(self.score, torch.is_grad_enabled(), *tokens, self.weight, self.bias)
 
@@ -208,35 +202,34 @@ def build_model(
 # ---- The batches and the loop ----
 
 
-def read_batch(shard: Tokens, index: int, config: Config, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """This rank's share of a shard's batch `index`, as micro-batches of inputs and targets."""
-    share = config.batch_tokens // world_size()
-    tokens = torch.from_numpy(shard[index * config.batch_tokens + rank() * share :][: share + 1].astype("int64"))
+def read_batch(shard: Tokens, start: int, config: Config, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """This rank's share of the batch at `start`, as micro-batches of inputs and targets."""
+    share = config.batch_sequences * config.seq_len // world_size()
+    tokens = torch.from_numpy(shard[start + rank() * share :][: share + 1].astype("int64"))
     both = torch.stack([tokens[:-1], tokens[1:]]).view(2, -1, config.seq_len)
     inputs, targets = both.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else both
     return list(zip(inputs.split(config.micro_batch), targets.split(config.micro_batch), strict=True))
 
 
-def training_batches(shards: list[Tokens], config: Config, device: torch.device, skip: int = 0) -> Iterator[Any]:
-    places = ((shard, index) for shard in shards for index in range(batches_in(len(shard), config.batch_tokens)))
-    return (read_batch(shard, index, config, device) for shard, index in islice(places, skip, None))
+def batch_places(shards: list[Tokens], config: Config) -> list[tuple[Tokens, int]]:
+    size = config.batch_sequences * config.seq_len
+    return [(shard, start) for shard in shards for start in range(0, len(shard) - size - 1, size)]
 
 
 def backpropagate(model: nn.Module, batch: list[tuple[Tensor, Tensor]], config: Config) -> Tensor:
     """Add up the gradients of the micro-batches, and return their summed loss."""
     losses = []
     for inputs, targets in batch:
-        loss = model(inputs, targets)
+        losses.append(loss := model(inputs, targets))
         loss.backward(torch.full_like(loss, config.loss_scale))
-        losses.append(loss.detach())
-    return torch.stack(losses).sum()
+    return torch.stack(losses).detach().sum()
 
 
 @torch.no_grad()
 def validation_loss(model: nn.Module, shard: Tokens, config: Config, device: torch.device) -> float:
-    batches = (read_batch(shard, index, config, device) for index in range(config.val_tokens // config.batch_tokens))
-    total = torch.stack([model(*micro_batch) for batch in batches for micro_batch in batch]).double().sum()
-    return sum_over_ranks(total).item() / config.val_tokens
+    starts = range(0, config.val_tokens, config.batch_sequences * config.seq_len)
+    losses = [model(*micro_batch) for start in starts for micro_batch in read_batch(shard, start, config, device)]
+    return sum_over_ranks(torch.stack(losses).double().sum()).item() / config.val_tokens
 
 
 def set_up(config: Config, device: torch.device) -> tuple[nn.Module, Engine]:
@@ -245,13 +238,14 @@ def set_up(config: Config, device: torch.device) -> tuple[nn.Module, Engine]:
     model.to(device)
     if config.bf16:
         model.use_bf16()
-    optimizer = build_optimizer(config.recipe, model, config.steps, backend=config.backend, compiled=config.compiled)
+    backend: Any = "bfloat16" if config.bf16 else "float32" if config.device == "cuda" else None
+    optimizer = build_optimizer(config.recipe, model, config.steps, backend=backend, compiled=config.compiled)
     parts = [*model.blocks, *(child for child in model.children() if child is not model.blocks)]
     optimizer.overlap(model, parts, math.ceil(config.batch_sequences / world_size() / config.micro_batch))
     for block in model.blocks:
         block.attn.backend = config.attention
     if config.compiled:  # by parts: one graph serves every block, and each hands over its gradients when it has them
-        for part in [*model.blocks, *(part for part in parts if isinstance(part, RMSNorm))]:
+        for part in (part for part in parts if part in model.blocks or isinstance(part, RMSNorm)):
             part.forward = compiled_by_shape(part.forward)
         parts[-1].score = compiled_by_shape(parts[-1].score)
     return model, optimizer
@@ -260,30 +254,22 @@ def set_up(config: Config, device: torch.device) -> tuple[nn.Module, Engine]:
 def train(config: Config, device: torch.device, monitor: Monitor) -> None:
     assert config.batch_sequences % world_size() == 0, "the ranks must divide the sequences of a batch"
     val_shard, *train_shards = config.data.open_shards()
-    model, optimizer = set_up(config, device)
+    places, (model, optimizer) = batch_places(train_shards, config), set_up(config, device)
     monitor.start(model, optimizer)
     if config.compiled:
-        optimizer.warm_up(lambda: backpropagate(model, read_batch(train_shards[0], 0, config, device), config))
-
-    def validate(step: int) -> None:
-        with monitor.clock_stopped():
-            losses = {}
-            for name in ["val_loss", "val_raw_loss"] if optimizer.shows_other_weights else ["val_loss"]:
-                with optimizer.evaluation(raw=name == "val_raw_loss"):
-                    losses[name] = validation_loss(model, val_shard, config, device)
-            monitor.validated(step, losses)
-
-    if (done := monitor.resume()) == 0:
-        validate(0)
-    batches = training_batches(train_shards, config, device, skip=done)
-    for step in range(done + 1, config.steps + 1):
-        monitor.backpropagated(backpropagate(model, next(batches), config))
-        optimizer.step()
-        optimizer.zero_grad()
-        monitor.stepped(step)
-        if config.validates_at(step):
-            validate(step)
-        monitor.between_steps(step)
+        optimizer.warm_up(lambda: backpropagate(model, read_batch(*places[0], config, device), config))
+    for step in monitor.steps():
+        if step > 0:
+            monitor.backpropagated(backpropagate(model, read_batch(*places[step - 1], config, device), config))
+            optimizer.step()
+            optimizer.zero_grad()
+        if validates_at(config, step):
+            with monitor.clock_stopped():
+                losses = {}
+                for name in ["val_loss", "val_raw_loss"] if optimizer.shows_other_weights else ["val_loss"]:
+                    with optimizer.evaluation(raw=name == "val_raw_loss"):
+                        losses[name] = validation_loss(model, val_shard, config, device)
+                monitor.validated(step, losses)
 
 
 def main() -> None:

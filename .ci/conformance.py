@@ -7,14 +7,14 @@ import runpy
 import sys
 
 import optimizers
-from optimizers import bases
+from optimizers.stages import bases
 
 way, build = sys.argv.pop(1), optimizers.build_optimizer
 
 
 def build_that_way(*arguments):
     optimizer = build(*arguments, backend={"gpu": "float32", "eigen": "eigen"}[way])
-    optimizer.overlaps = way == "gpu"
+    optimizer.refreshes_at_once = way != "gpu"
     return optimizer
 
 

@@ -14,6 +14,7 @@ from benchmarks.tables import count_lines, hardware, timing_lines
 from benchmarks.timing import TIMED, time_one
 from optimizers.engine.collectives import rank, world_size
 from speedrun.errors import brief_errors
+from speedrun.presets import check_ranks
 from speedrun.run.config import Config
 from speedrun.run.machine import check_compiler, choose_device, gpu_limits_explained, rank_environment, usual_ranks
 from speedrun.run.monitor import process_group
@@ -36,7 +37,7 @@ def bench_parser() -> Parser:
     return parser
 
 
-def plan_of(options: Namespace, recipe: str, device: str) -> Config:
+def config_of(options: Namespace, recipe: str, device: str) -> Config:
     compiled = device == "cuda" if options.compile is None else options.compile
     changes = {"micro_batch": options.micro_batch} if options.micro_batch else {}
     return made_up_config(recipe, options.preset or usual_preset(device), device, compiled, **changes)
@@ -53,11 +54,11 @@ def note(options: Namespace, section: str, key: str, found: Any, lines: list[str
 
 def time_on_this_rank(options: Namespace, kind: str) -> None:
     with gpu_limits_explained(kind), process_group(kind) as device:
-        config = plan_of(options, "muon", kind)
+        config = config_of(options, "muon", kind)
         setting = f"{config.preset}, {world_size()} ranks, compiled={config.compiled}, bf16={config.bf16}"
         note(options, "times", "on", f"{hardware(device)}; {setting}", [f"Times on {hardware(device)}; {setting}"])
         for recipe in options.recipes:
-            found = time_one(recipe, lambda name: plan_of(options, name, kind), device, options.rounds)
+            found = time_one(recipe, lambda name: config_of(options, name, kind), device, options.rounds)
             note(options, "times", recipe, found, timing_lines(recipe, found))
 
 
@@ -67,8 +68,8 @@ def main() -> int:
     if "RANK" in os.environ:
         time_on_this_rank(options, device)
         return 0
-    ranks, config, status = options.nproc_per_node or usual_ranks(device), plan_of(options, "muon", device), 0
-    config.check_ranks(ranks)
+    ranks, config, status = options.nproc_per_node or usual_ranks(device), config_of(options, "muon", device), 0
+    check_ranks(config.batch_sequences, ranks)
     if config.compiled:
         check_compiler(device)
     options.json.write_text(json.dumps({"format": 1, "times": {}, "counts": {}}))

@@ -15,6 +15,8 @@ from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.run.attention import choose_attention
 from speedrun.run.config import Config
 
+MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
+
 BASELINE_RECIPES = ("muon", "contra-soft", "soap-muon", "frontier")
 VOCABULARY = {BENCHMARK: 50304, "small": 50304, "tiny": 320, "toy": 64}
 TOY = {"num_layers": 2, "model_dim": 32, "head_dim": 16, "seq_len": 16, "batch_sequences": 16, "micro_batch": 8}
@@ -37,8 +39,9 @@ def made_up_config(recipe: str, size: str, device: str, compiled: bool, **change
     )
 
 
-def batches_of(config: Config, device: torch.device) -> Iterator[train_gpt.MicroBatches]:
-    return train_gpt.training_batches(config.data.open_shards(), config, device)
+def batches_of(config: Config, device: torch.device) -> Iterator[MicroBatches]:
+    places = train_gpt.batch_places(config.data.open_shards(), config)
+    return (train_gpt.read_batch(shard, start, config, device) for shard, start in places)
 
 
 class Ours:
@@ -48,7 +51,7 @@ class Ours:
         self.attention = choose_attention(self.model, config, device) if device.type == "cuda" else "torch's choice"
         self.optimizer.zero_grad()
 
-    def backpropagate(self, batch: train_gpt.MicroBatches) -> Tensor:
+    def backpropagate(self, batch: MicroBatches) -> Tensor:
         return train_gpt.backpropagate(self.model, batch, self.config)
 
     def update(self) -> None:

@@ -130,7 +130,7 @@ def count_step(is_ours: bool, recipe: str, ranks: int) -> dict[str, float]:
 
 
 def hidden_share(contender: Contender) -> float:
-    """Of the bytes, those that travel beside a block's pass: all but the buckets that the embedding or block 0 is in."""
+    """Of the bytes, those that travel beside a block's pass: all but the buckets of the embedding and block 0."""
     if not isinstance(contender, Ours):
         return 0
     sizes = {bucket: bucket.buffer.nbytes for bucket in contender.optimizer.buckets}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import BASELINE_RECIPES, Contender, Ours, baseline_for, batches_of
+from benchmarks.contenders import BASELINE_RECIPES, Contender, MicroBatches, Ours, baseline_for, batches_of
 from optimizers import load_recipe
+from optimizers.engine.extensions import Refreshing, extensions_for
 from optimizers.stages.bases import CHOLESKY_FROM_STEP
 from speedrun.run.config import Config
-from train_gpt import MicroBatches
 
 TIMED = (*BASELINE_RECIPES, "frontier-late", "newton")
 NEWTON_PERIOD = 64
@@ -65,7 +65,9 @@ def settled(make: Callable[..., Contender], config: Config, device: torch.device
     if late:
         contender.skip_to(LATE_STEP)
     whole_steps(contender, batches, device, 2)
-    if isinstance(contender, Ours) and config.recipe.refreshes:  # SOAP's first refreshes take a slower route
+    if isinstance(contender, Ours) and Refreshing in extensions_for(
+        config.recipe
+    ):  # SOAP's first refreshes take a slower route
         updates_alone(contender, batches, device, CHOLESKY_FROM_STEP)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -14,7 +14,7 @@ SMALLEST_DIVISOR = 1e-10
 
 @cpu.shortcut(cpu.product_in_bands)
 def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
-    """XY, where that is known to be symmetric, as for two functions of one symmetric matrix."""
+    """XY, where that is known to be symmetric."""
     return x @ y
 
 
@@ -43,7 +43,10 @@ def row_norms(x: Tensor) -> Tensor:
 
 
 def frobenius(x: Tensor) -> Tensor:
-    """‖X‖. Summing by rows first keeps the digits that one long float32 sum loses on a CPU."""
+    """‖X‖
+
+    Summing by rows first keeps the digits that one long float32 sum loses on a CPU.
+    """
     return row_norms(row_norms(x).mT)
 
 
@@ -57,7 +60,7 @@ def trace(x: Tensor) -> Tensor:
 
 
 def schatten4(x: Tensor) -> Tensor:
-    """S(X) = sqrt(‖XXᵀ‖), a tighter bound on the largest singular value than ‖X‖."""
+    """S(X) = sqrt(‖XXᵀ‖), a tighter bound on σ₁ than ‖X‖."""
     return frobenius(small_gram(x)).sqrt()
 
 
@@ -75,5 +78,8 @@ def identities(like: Tensor, *stack: int, size: int) -> Tensor:
 
 
 def off_zero(x: Tensor) -> Tensor:
-    """X and a speck, far below its rounding. As a product nears I it would turn denormal, which is slow on a CPU."""
+    """Against denormals.
+
+    As a product nears I its other entries would become denormal, which is slow on a CPU. The speck is below rounding.
+    """
     return x + torch.finfo(x.dtype).tiny ** 0.25 if x.is_cpu else x

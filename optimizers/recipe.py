@@ -42,7 +42,6 @@ class Recipe:
             raise RecipeError(f"scored_at={self.scored_at} is not one of the recipe's {self.steps} steps")
 
     def scored_step(self, steps: int) -> int:
-        """The step that is scored in a run of `steps` steps."""
         return max(1, round((self.scored_at or self.steps) * steps / self.steps))
 
     def group_of(self, parameter: str) -> Group:

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 
 from optimizers.stage import RecipeError
 
-# A number or a Schedule in a recipe. When a stage runs, a Schedule has become a 0-d tensor.
-Setting: TypeAlias = float | Any
+Setting: TypeAlias = float | Any  # a number or a Schedule; when a stage runs, a Schedule has become a 0-d tensor
 
 
 @dataclass(frozen=True)

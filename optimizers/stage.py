@@ -75,8 +75,7 @@ class Stage:
     compiled on a GPU. Rare work runs eagerly, before or after it.
     """
 
-    # Rows never meet and all state is [count, out, ...], so one matrix can be shared among ranks.
-    rowwise: ClassVar[bool] = False
+    rowwise: ClassVar[bool] = False  # rows never meet and all state is [count, out, ...], so ranks can share a matrix
     # Settings that stay Python numbers. Each of their values is a graph of its own, made in the warm-up.
     branches_on: ClassVar[tuple[str, ...]] = ()
     # The stages whose notes or state it uses, which must come before it; and those that must come after, to use its.
@@ -107,7 +106,7 @@ class Stage:
         return weight
 
     def origin(self, weight: Tensor, state: State) -> Tensor:
-        """The weight that the step starts from, if the gradient was taken elsewhere. In reverse order."""
+        """The step's start, if the gradient was taken elsewhere. In reverse order."""
         return weight
 
     def unshifted(self, weight: Tensor, state: State) -> Tensor:

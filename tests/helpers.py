@@ -25,7 +25,7 @@ from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, Sof
 from speedrun.cli import run_speedrun
 from speedrun.data.sources import PythonText
 from speedrun.run.options import trainer_parser
-from speedrun.run.planning import config_here
+from speedrun.run.preflight import config_here
 from train_gpt import build_model
 
 gc.set_threshold(100_000)  # each full collection walks all of torch
@@ -105,7 +105,7 @@ class Started:
     """Real processes with torchrun's variables, forked from one that has imported torch: that saves seconds."""
 
     def __init__(self, ranks, target, folder, *arguments, **env):
-        multiprocessing.set_forkserver_preload(["helpers", "torch._dynamo", "speedrun.supervising"])
+        multiprocessing.set_forkserver_preload(["helpers", "torch._dynamo", "speedrun.run.worker"])
         with socket.socket() as spare:
             spare.bind(("127.0.0.1", 0))
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(spare.getsockname()[1]), "WORLD_SIZE": str(ranks)}

@@ -13,11 +13,10 @@ import torch
 from helpers import ROOT, run, toy_config, write_shard
 
 import train_gpt
-from optimizers.engine.collectives import Ranks
 from speedrun.data.shards import shard_header, write_manifest
 from speedrun.data.sources import find_python_text, find_shards
 from speedrun.errors import Refusal
-from speedrun.run.config import PRESETS
+from speedrun.presets import PRESETS
 
 CONFIG = toy_config()
 BATCH = CONFIG.batch_tokens

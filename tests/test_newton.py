@@ -9,7 +9,6 @@ from helpers import distance, on_ranks, toy_batch, toy_model
 from torch.utils.checkpoint import checkpoint
 
 from optimizers import Group, Newton, Recipe, build_optimizer, default_init
-from optimizers.engine.collectives import Ranks
 
 # With no step and no memory, K is the covariance of the last refresh.
 MEASURING = Recipe(

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from optimizers import build_optimizer
-from optimizers.engine.collectives import Ranks
 from train_gpt import build_model
 
 RECIPES = ("contra", "contra-soft", "newton", "frontier")

@@ -21,7 +21,7 @@ from speedrun import checkpoints, identity, presets, supervisor
 from speedrun.logs.reading import read_runs
 from speedrun.run.machine import fitted_to_gpus
 from speedrun.run.options import trainer_parser
-from speedrun.run.planning import config_elsewhere
+from speedrun.run.preflight import config_elsewhere
 
 SAVING = ["--checkpoint-dir=saved", "--checkpoint-every=5"]
 NEWTON = ["--recipe=newton", "--set=period=4", "--steps=40"]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIRST_RECIPES, logged_losses, on_ranks, toy_batch, toy_model, toy_config
+from helpers import FIRST_RECIPES, logged_losses, on_ranks, toy_batch, toy_config, toy_model
 
 import train_gpt
 from optimizers import RECIPE_NAMES
 from speedrun.errors import Diverged
 from speedrun.run.monitor import Monitor
 from speedrun.run.options import trainer_parser
-from speedrun.run.planning import config_elsewhere, config_here
+from speedrun.run.preflight import config_elsewhere, config_here
 
 CPU = torch.device("cpu")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from helpers import speedrun, synthetic_step, toy_model, toy_config, weights_of
+from helpers import speedrun, synthetic_step, toy_config, toy_model, weights_of
 
 from optimizers import (
     RECIPE_NAMES,

@@ -1,6 +1,5 @@
 """The process that runs a training script on the null GPU, and marks its steps in the trace."""
 
-import copy
 import faulthandler
 import itertools
 import json
@@ -8,6 +7,7 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,7 +35,8 @@ def take_tour(path: str, visits: list[int]) -> None:
     The interval "step" lies between the two backward passes. So it holds one update, one refresh and one set of passes.
     """
     script = LoadedScript(Path(path).read_text("utf-8"), path)
-    config = copy.copy(script.CONFIG)
+    config = script.CONFIG
+    batch_tokens = config.batch_sequences * config.seq_len
     order = [t for t in visits for _ in range(2)]
 
     class Guide(script.Monitor):  # type: ignore[name-defined]
@@ -44,17 +45,15 @@ def take_tour(path: str, visits: list[int]) -> None:
             print(f"Attention: {choose_attention(model, config, device)}")  # whichever rank this is
             optimizer.zero_grad()
 
-        def resume(self) -> int:
+        def steps(self) -> Iterator[int]:
             # The optimizer has its schedules by now, and keeps the run's real length.
-            vars(config).update(steps=len(order), validates_at=lambda step: step % 2 == 0)
-            self.go_to(0)
-            return 0
-
-        def go_to(self, done: int) -> None:
-            self.is_repeat = done % 2 == 1
-            self.optimizer.t = order[done]
-            self.optimizer.zero_grad()  # which arms the measurements of that step
-            note("part model")
+            script.definitions["validates_at"] = script.definitions["validates_at_"] = lambda _, step: step % 2 == 0
+            yield 0
+            for done, t in enumerate(order):
+                self.is_repeat, self.optimizer.t = done % 2 == 1, t
+                self.optimizer.zero_grad()  # which arms the measurements of that step
+                note("part model")
+                yield done + 1
 
         def backpropagated(self, summed_loss: Tensor) -> None:
             LateRead(sum_over_ranks(summed_loss.view(-1)))  # as the project's trainer does
@@ -67,11 +66,7 @@ def take_tour(path: str, visits: list[int]) -> None:
             super().validated(step, losses)
             mark("validation" if step else "warm-up")
 
-        def between_steps(self, step: int) -> None:
-            if step < len(order):
-                self.go_to(step)
-
-    vars(config).update(data=MadeUpText(config.vocab_size, config.batch_tokens), val_tokens=config.batch_tokens)
+    vars(config).update(data=MadeUpText(config.vocab_size, batch_tokens), val_tokens=batch_tokens)
     with script.process_group(config.device) as device:
         script.train(config, device, Guide(config, ""))
 

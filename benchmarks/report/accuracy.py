@@ -14,6 +14,7 @@ from benchmarks.contenders import Contender, Ours, baseline_for, batches_of
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from benchmarks.report.setting import Bench
 from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
+from optimizers.engine.extensions import Refreshing, extensions_for
 from optimizers.engine.stack import compiled_by_shape
 from optimizers.stages.covariance import input_sums
 from optimizers.torch_optim.batch import direct
@@ -101,7 +102,9 @@ def check_update(bench: Bench, recipe: str) -> Iterator[str]:
     for side in sides:
         side.model.load_state_dict(start)
         torch.manual_seed(2)
-        for _ in range(1 if config.recipe.refreshes else 3):  # after that, SOAP's bases of a null space are arbitrary
+        for _ in range(
+            1 if Refreshing in extensions_for(config.recipe) else 3
+        ):  # after that, SOAP's bases of a null space are arbitrary
             getattr(side.optimizer, "before_gradient", lambda: None)()
             for parameter in side.model.parameters():
                 grad = torch.randn(parameter.shape, device=bench.device)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 from optimizers.recipe import Recipe
 
 BUCKET_BYTES = 40 * 2**20
-# torch 2.13 renames these two, and warns on the old names.
-reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # torch 2.13 has new names
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
@@ -69,7 +68,10 @@ class Shard:
 
 
 def assign_shards(parameters: dict[str, Tensor], recipe: Recipe, ranks: int) -> list[list[Shard]]:
-    """The shards of every stack. Ranks take turns, kind by kind and the largest first, so their work is even."""
+    """The shards of every stack, dealt out to the ranks in turn.
+
+    They go kind by kind and the largest first, so the work is even.
+    """
     kinds, stacks, owners = defaultdict(list), defaultdict(list), cycle(range(ranks))
     for name, parameter in sorted(parameters.items(), key=lambda item: -item[1].numel()):
         kinds[recipe.group_of(name), parameter.shape, parameter.dtype].append(name)
@@ -102,7 +104,7 @@ class Bucket:
     def send_grads(self) -> None:
         if self.holds != "grads":
             self.release()
-            torch._foreach_copy_(self.slots, [shard.grad() for shard in self.shards])
+            torch._foreach_copy_(self.slots, [shard.grad().detach() for shard in self.shards])
             if len(self.owners) < world_size():
                 self.requests = [dist.reduce(self.buffer[at], to, async_op=True) for at, to in enumerate(self.owners)]
             else:
@@ -125,10 +127,10 @@ class Bucket:
         self.holds = ""
 
 
-def make_buckets(shards: list[Shard], names: list[str]) -> list[Bucket]:
-    """Matrices of one size, or vectors, in buckets of about BUCKET_BYTES and in the order of the forward pass."""
+def make_buckets(layout: list[list[Shard]], names: list[str]) -> list[Bucket]:
+    """Each holds matrices of one size, or vectors. They are in the forward pass's order."""
     kinds: dict[object, dict[int, list[Shard]]] = defaultdict(lambda: defaultdict(list))
-    for shard in sorted(shards, key=lambda shard: names.index(shard.name)):
+    for shard in sorted(chain(*layout), key=lambda shard: names.index(shard.name)):
         kinds[shard.parameter.dtype, shard.parameter.ndim == 2 and shard.parameter.numel()][shard.owner].append(shard)
     buckets = []
     for rows in kinds.values():

@@ -32,26 +32,25 @@ class Engine:
         self.layout, names = self.assign_shards(), list(self.parameters)
         own = ((shards, recipe.group_of(shards[0].name)) for shards in self.layout if shards[0].owner == rank())
         self.stacks = [Stack(shards, self.groups[group], backend, names) for shards, group in own]
-        self.buckets = (
-            make_buckets([s for shards in self.layout for s in shards], names) if dist.is_initialized() else []
-        )
+        self.buckets = make_buckets(self.layout, names) if dist.is_initialized() else []
         self.finite, self.passes, self.passes_done = torch.ones((), device=self.device).bool(), 0, Counter[str]()
 
     def assign_shards(self) -> list[list[Shard]]:
         return assign_shards(self.parameters, self.recipe, world_size())
 
     def overlap(self, model: nn.Module, parts: Sequence[nn.Module], passes: int) -> None:
-        """Send gradients during the last of a step's `passes`, and receive weights when each part is called."""
+        """Hide the collectives behind the passes.
+
+        Gradients leave during the last of a step's `passes`, and each part gets its weights when it is called.
+        """
         self.passes = passes
         for name, parameter in self.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self.count_pass, name))
         outside = set(model.parameters()).difference(*(part.parameters() for part in parts))
         for part, read in [(model, outside), *((part, set(part.parameters())) for part in parts)]:
-            needed = [bucket for bucket in self.buckets if any(shard.parameter in read for shard in bucket.shards)]
-            if needed:
+            if needed := [bucket for bucket in self.buckets if any(s.parameter in read for s in bucket.shards)]:
                 part.register_forward_pre_hook(partial(self.receive, "weights", needed))
 
-    @torch.no_grad()
     def count_pass(self, name: str, parameter: Tensor) -> None:
         self.passes_done[name] += 1
         if self.passes_done[name] > self.passes:
@@ -88,9 +87,8 @@ class Engine:
         self.receive("grads", self.buckets)
         self.passes_done.clear()
         votes = torch.ones(len(self.parameters) + 1, device=self.device)
-        for index, parameter in enumerate(self.parameters.values()):
-            if parameter.grad is None:
-                votes[index].zero_()
+        for index in (index for index, p in enumerate(self.parameters.values()) if p.grad is None):
+            votes[index].zero_()
         votes[-1].add_(nn.utils.get_total_norm([grad for stack in self.stacks for grad in stack.summed_grads()]))
         self.finite = sum_over_ranks(votes)[-1].isfinite()
         return (votes[:-1] > 0) & self.finite
@@ -110,7 +108,10 @@ class Engine:
             parameter.grad = None
 
     def warm_up(self, backward: Callable[[], object]) -> None:
-        """Compile what a run needs, changing no weight or state. `backward` makes the passes of one step."""
+        """Compile what a run needs, changing no weight or state.
+
+        `backward` makes the passes of one step.
+        """
         backward()
         self.zero_grad()
         self.step()  # with no gradients, every graph runs and every result is masked
@@ -118,6 +119,9 @@ class Engine:
 
     @contextmanager
     def evaluation(self, raw: bool = False) -> Iterator[None]:
-        """In this block the model holds the weights that validation should see or, if `raw`, no average of them."""
+        """In this block the model holds the weights that validation should see.
+
+        If `raw`, they are no average.
+        """
         self.finish_step()
         yield

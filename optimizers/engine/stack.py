@@ -22,9 +22,9 @@ class BoundGroup:
         self.lr, self.stages = torch.zeros((), dtype=torch.float32, device=device), list(map(copy.copy, group.stages))
         self.settings = {self.lr: group.lr}
         for settings in map(vars, self.stages):
-            for key in [key for key, setting in settings.items() if isinstance(setting, Schedule)]:
-                schedule, settings[key] = settings[key], torch.zeros_like(self.lr)
-                self.settings[settings[key]] = schedule
+            tensors = {key: torch.zeros_like(self.lr) for key, one in settings.items() if isinstance(one, Schedule)}
+            self.settings |= {tensor: settings[key] for key, tensor in tensors.items()}
+            settings |= tensors
 
     def set_clock(self, clock: Clock) -> None:
         for tensor, setting in self.settings.items():
@@ -45,7 +45,7 @@ def initial_state(stages: Sequence[Stage], weight: Tensor) -> State:
 
 
 def where_live(live: Tensor | None, new: Tensor, old: Tensor | float) -> Tensor:
-    """`live` says which matrices of the stack take this step. None means all."""
+    """None means all."""
     return new if live is None else new.where(live.view([-1] + [1] * (new.ndim - 1)), old)
 
 
@@ -66,7 +66,7 @@ def store_state(stored: State, changed: State, live: Tensor | None) -> None:
 def run_stages(
     stages: list[Stage], lr: Tensor, backend: Backend, grad: Tensor, weight: Tensor, state: State, live: Tensor | None
 ) -> None:
-    """W ← constrain(W − lr · direction(G)), in place. A matrix that is not live keeps its weight and state."""
+    """W ← constrain(W − lr · direction(G)), in place, for the matrices that are `live`."""
     update = where_live(live, upcast(grad), 0.0)
     step = Step(update, upcast(weight), lr, working_state(state, live), backend, weight.dtype)
     for stage in reversed(stages):

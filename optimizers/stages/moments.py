@@ -79,10 +79,7 @@ class TwoMemories(Stage):
 
 @dataclass(frozen=True)
 class Adam(Stage):
-    """m̂ / (√v̂ + ε), from the bias-corrected means of G and G² (Kingma and Ba). With `Decay`, it is AdamW.
-
-    The correction 1 − βⁿ is kept as the running mean of 1, so it counts only the steps with a gradient.
-    """
+    """m̂ / (√v̂ + ε), from the bias-corrected means of G and G² (Kingma and Ba). With `Decay`, it is AdamW."""
 
     beta1: Setting
     beta2: Setting
@@ -109,6 +106,7 @@ class Adam(Stage):
         square = step.state["square"].lerp_(update.square(), 1 - self.beta2)
         if not self.corrected:
             return mean / square.sqrt().add_(self.eps)
+        # The correction 1 − βⁿ is kept as the running mean of 1, so it counts only the steps with a gradient.
         mean_mass = step.state["mean_mass"].mul_(self.beta1).add_(1 - self.beta1)
         square_mass = step.state["square_mass"].mul_(self.beta2).add_(1 - self.beta2)
         return mean / (square / square_mass).sqrt_().add_(self.eps).mul_(mean_mass)

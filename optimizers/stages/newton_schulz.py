@@ -72,7 +72,6 @@ class Iterates:
 
     def __init__(self, first: Tensor) -> None:
         self.terms: list[tuple[Tensor | None, Tensor]] = [(None, first)]
-        self.dtype = first.dtype
 
     def __len__(self) -> int:
         return len(self.terms)
@@ -84,7 +83,7 @@ class Iterates:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
         factor, x = self.terms[index]
-        return (x if factor is None else act(factor, x)).to(self.dtype)
+        return (x if factor is None else act(factor, x)).to(self.terms[0][1].dtype)
 
     def weighted(self, weights: Sequence[float]) -> Tensor:
         """Σ wₖXₖ. Factors of the same iterate are added first, which saves their products."""
@@ -94,7 +93,7 @@ class Iterates:
             if factor is None:
                 total = total.add_(x, alpha=weights[index])
                 continue
-            share = factor.to(self.dtype) * weights[index]
+            share = factor.to(total.dtype) * weights[index]
             pending = share if pending is None else pending.add_(share)
             if index + 1 == len(weights) or self.terms[index + 1][0] is None:
                 total, pending = total.add_(act(pending.to(x.dtype), x)), None
@@ -113,15 +112,13 @@ class Space:
     """M's iterates as plain matrices. Products are taken in `dtype`; sums of iterates keep the precision of M."""
 
     def __init__(self, matrix: Tensor, dtype: torch.dtype) -> None:
-        self.matrix = self.start = matrix  # `start` is M in this space's form
-        self.dtype = dtype
+        self.matrix, self.start, self.dtype = matrix, matrix, dtype  # `start` is M in this space's form
 
     def iterates(self, first: Tensor, iteration: Iteration) -> Iterates:
         """X₀ … Xₙ, from X₀, in runs that stay on the small side: Z = aI + bA + cA²;  F ← ZF;  A ← ZAZ;  Xₖ = FX."""
         iterates, x = Iterates(first), first.to(self.dtype)
         length, shift = run_length(iteration, x), iteration.a * identities(x, size=min(x.shape[-2:]))
-        if length > 1:
-            shift = off_zero(shift)
+        shift = off_zero(shift) if length > 1 else shift
         for start in range(0, iteration.count, length):
             square = small_gram(x)
             factor = z = quadratic(square, iteration.b, iteration.c).add_(shift)

@@ -15,11 +15,7 @@ from optimizers.stages.newton_schulz import NS12, Iterates, Iteration, Space, op
 
 @dataclass(frozen=True, kw_only=True)
 class Spectral(Stage):
-    """Muon (Keller Jordan and others): the last iterate Xₙ, whose singular values are near 1.
-
-    X₀ is M / (‖M‖ + 1e-7), or M / max(S(M), 1e-7) with the Schatten-4 norm. A subclass weighs the
-    iterates differently by overriding `combine`.
-    """
+    """Muon (Keller Jordan and others): the last iterate Xₙ, whose singular values are near 1."""
 
     norm: Norm = "frobenius"
     iteration: Iteration = NS12
@@ -32,6 +28,7 @@ class Spectral(Stage):
         return space.to_matrix(self.combine(space.iterates(self.first_iterate(space), self.iteration), space))
 
     def first_iterate(self, space: Space) -> Tensor:
+        """X₀ = M / (‖M‖ + 1e-7), or M / max(S(M), 1e-7) with the Schatten-4 norm."""
         size = space.norm(space.start, self.norm)
         return space.start / (size + 1e-7 if self.norm == "frobenius" else size.clamp(min=1e-7))
 

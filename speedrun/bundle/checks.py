@@ -105,7 +105,7 @@ def examine_apart(job: Job, secrets: set[str]) -> tuple[Outcome, bool]:
     variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)]), "OMP_NUM_THREADS": "1"}
     with TemporaryDirectory() as folder:
         (path := Path(folder, "job")).write_bytes(pickle.dumps(replace(job, secrets=secrets)))
-        command = [sys.executable, "-P", "-m", __name__, path]
+        command = [sys.executable, "-P", "-m", __name__, str(path)]
         done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speedrun.bundle.modules import LIBRARIES, Import, Imported, Library, Module, Symbol, may_be_imported
-from speedrun.bundle.syntax import FUNCTIONS, Edit, Mention, Text, as_comment, last_line, mentions
+from speedrun.bundle.syntax import FUNCTIONS, Edit, Mention, Text, as_comment, condensed, last_line, mentions
 from speedrun.errors import Refusal
 
 # Classes of other libraries call methods that no line of ours names, such as `forward`. These do not.
 INERT_BASES = ("abc.ABC", "typing.Protocol")
+# What a reviewer has come to read stays as it is written. The rest of our code is condensed.
+IN_FULL = ("optimizers.stages", "optimizers.recipes", "optimizers.torch_optim", "speedrun.hyperparameters")
 CPU_SHORTCUT = re.compile(r"^@cpu\.shortcut\(.*\)\n", re.MULTILINE)
 
 
@@ -28,9 +30,9 @@ class Use(NamedTuple):
 
 @dataclass(eq=False)
 class Part:
-    """A method that is kept only if some code names it or, with no `method`, the rest of the text."""
+    """A member of a class that is kept only if some code names it or, with no `member`, the rest of the text."""
 
-    method: str | None
+    member: str | None
     start: int
     end: int
     uses: list[Use] = field(default_factory=list)
@@ -52,25 +54,29 @@ class Code:
     def __init__(self, source: str, module: Module, library: Library) -> None:
         self.module, self.library, self.text = module, library, Text(source)
         self.tree, self.parents, mentioned = read_syntax(source if module.is_ours else module.tree)
-        self.parts = [*self.optional_methods(), Part(None, 0, len(self.text.data))]
+        self.parts = [*self.optional_members(), Part(None, 0, len(self.text.data))]
         for mention in mentioned:
             self.note(mention)
         for node in self.parents:
             if isinstance(node, ast.Attribute):
                 self.part_at(node).attributes.add(node.attr)
 
-    def optional_methods(self) -> list[Part]:
+    def optional_members(self) -> list[Part]:
         """Our `__post_init__` methods only check settings, which passed when the recipe was made."""
         if not (self.module.is_ours and isinstance(node := self.tree.body[0], ast.ClassDef)):
             return []
         bases = (self.library.resolve(self.module, ast.unparse(base).partition(".")[0]) for base in node.bases)
         if any(isinstance(base, Imported) and base.path not in INERT_BASES for base in bases):
             return []
-        return [
-            Part(method.name, *self.text.lines(last_line(before), last_line(method)))
-            for before, method in zip(node.body, node.body[1:], strict=False)
-            if isinstance(method, ast.FunctionDef) and (method.name == "__post_init__" or method.name[:2] != "__")
-        ]
+        parts, top = [], node.lineno
+        for member in node.body:
+            name = member.name if isinstance(member, ast.FunctionDef) else ""
+            if isinstance(member, ast.AnnAssign) and "ClassVar" in ast.unparse(member.annotation):
+                name = ast.unparse(member.target)
+            if name == "__post_init__" or (name and not name.startswith("__")):
+                parts.append(Part(name, *self.text.lines(top, last_line(member))))
+            top = last_line(member)
+        return parts
 
     def part_at(self, node: ast.expr | ast.stmt) -> Part:
         position = self.text.line_starts[node.lineno - 1]
@@ -111,7 +117,8 @@ class Code:
 
 
 def parse_ours(source: str, module: Module, library: Library, for_cpu: bool) -> Code:
-    return Code(source if for_cpu else CPU_SHORTCUT.sub("", source), module, library)
+    source = source if for_cpu else CPU_SHORTCUT.sub("", source)
+    return Code(source if module.name.startswith(IN_FULL) else condensed(source), module, library)
 
 
 def is_main_test(node: ast.AST) -> bool:

@@ -89,7 +89,7 @@ class Host:
         steps = self.one(
             TRAINING, ast.For, "loop over `optimizers`", lambda node: ast.unparse(node.iter) == "optimizers"
         )
-        if ast.unparse(steps.body) != f"{ast.unparse(steps.target)}.step()":
+        if list(map(ast.unparse, steps.body)) != [f"{ast.unparse(steps.target)}.step()"]:
             raise self.changed("its loop over `optimizers` does more than step them")
         # Whatever else touched a gradient would get this rank's share, and not the sum.
         between = [node for node in loop.body if self.grad_sum.lineno <= last_line(node) <= zero_grad.lineno]

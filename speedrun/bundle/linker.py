@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
@@ -10,8 +11,8 @@ from speedrun.bundle.code import Code, Part, UsersCode, parse_ours
 from speedrun.bundle.modules import LIBRARIES, Defined, Import, Imported, Library, Module, Statement, Symbol
 from speedrun.bundle.syntax import Edit, as_comment
 
-SPARE_BLANK_LINES = re.compile(r"\n\n+(?!\n| +def | +@)")
-ONE_ASSIGNMENT = re.compile(r"(#.*\n)*[\w, ]+(:.*)? = .*")
+SPARE_BLANK_LINES = re.compile(r"\n\n+")
+ONE_LINER = re.compile(r"(#.*\n)*.*")
 RECIPES = "optimizers.recipes."
 
 
@@ -60,7 +61,7 @@ class Linker:
             (part, code)
             for code in self.ours.values()
             for part in code.parts
-            if part.method in self.attributes and part not in self.kept
+            if part.member in self.attributes and part not in self.kept
         ]:
             for part, code in named:
                 self.keep_part(part, code)
@@ -113,15 +114,18 @@ class Linker:
             if code.module.is_ours:
                 used = {use.symbol for use in part.uses}.difference(self.present)
                 found |= {one: code.module.imports[one.name] for one in used if isinstance(one, Imported)}
-        lines, members = set(), defaultdict(list)
+        lines, members, standard = set(), defaultdict(list), []
         for symbol, one in found.items():
             line = one.written_as(self.names[symbol])
             if one.attribute:
                 members[one.module].append(line.partition(" import ")[2])
+            elif one.module in sys.stdlib_module_names:
+                standard.append(line.removeprefix("import "))
             else:
                 lines.add(line)
+        lines |= {f"import {', '.join(sorted(standard))}"} if standard else set()
         lines |= {f"from {module} import {', '.join(sorted(names))}" for module, names in members.items()}
-        return sorted(lines, key=lambda line: (line.split()[1].split(".")[0] in LIBRARIES, line[0] == "f", line))
+        return sorted(lines, key=lambda line: (re.split(r"[ .,]", line)[1] in LIBRARIES, line[0] == "f", line))
 
     def future_imports(self) -> list[str]:
         """They apply to the whole script, and must open it."""
@@ -131,7 +135,8 @@ class Linker:
     def our_statement(self, code: Code) -> str:
         edits = [Edit(part.start, part.end, "") for part in code.parts if part not in self.kept]
         edits += [edit for part in code.parts if part in self.kept for edit in code.renamings(part, self.names)]
-        return SPARE_BLANK_LINES.sub("\n", code.text.edited(edits).rstrip())
+        text = SPARE_BLANK_LINES.sub("\n", code.text.edited(edits).rstrip())
+        return f"{text}\n    pass" if re.fullmatch(r"(@.*\n)*class .*:( +#.*)?", text) else text
 
     def our_text(self, modules: list[Module]) -> str:
         blocks = []
@@ -140,7 +145,7 @@ class Linker:
             if module.name.startswith(RECIPES) and "RECIPE" in module.defined:  # its docstring gives the credit
                 own[0] = f"{as_comment(ast.get_docstring(module.tree) or '')}\n{own[0]}".lstrip()
             blocks += own
-        runs = groupby(blocks, key=lambda block: ONE_ASSIGNMENT.fullmatch(block) is not None)
+        runs = groupby(blocks, key=lambda block: ONE_LINER.fullmatch(block) is not None)
         return "\n\n".join(("\n" if is_short else "\n\n").join(run) for is_short, run in runs)
 
     def whole_text(self, module: Module) -> str:

@@ -29,6 +29,7 @@ TITLES = (
 ENDING = """
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from speedrun.run.monitor import Monitor, process_group
 from train_gpt import train
 from {model_module} import {model}
@@ -55,16 +56,17 @@ def portable(config: "Config") -> "Config":
 
 def write_ending(config: "Config", optimizer: OptimizerText) -> Module:
     writer, config = Writer(), portable(config)
-    named = [field.name for field in fields(config) if field.name not in ("seed", "recipe", "recipe_file", "log_dir")]
+    config = replace(config, log_dir=Path("logs"))
+    named = [field.name for field in fields(config) if field.name not in ("seed", "recipe", "recipe_file")]
     arguments = [f"recipe={optimizer.recipe}", *(f"{name}={writer.write(getattr(config, name))}" for name in named)]
-    opening, _, rest = bracketed(f"{writer.write(type(config))}(", arguments, ")").partition("\n")
+    opening, _, rest = bracketed("SimpleNamespace(", arguments, ")").partition("\n")
     model_module, model = ("older_gpt", "OlderGPT") if config.recipe.older_model else ("train_gpt", "GPT")
     source = ENDING.format(
         imports=optimizer.import_line + writer.imports(),
         model_module=model_module,
         model=model,
         config="\n".join([opening, seed_line(config.seed), rest]),
-        departure=f",\n            {config.departure()!r}" if config.departure() else "",
+        departure=f",\n                                      {config.departure()!r}" if config.departure() else "",
     )
     return Module("speedrun.settings", source)
 
@@ -78,20 +80,20 @@ def link_run(config: "Config", trainer_file: Path | None, for_cpu: bool) -> tupl
 
 def write_script(config: "Config", trainer_file: Path | None = None) -> str:
     """The same text for the same settings and source, wherever it is made."""
-    optimizer, linker, ending = link_run(config, trainer_file, for_cpu=config.backend is None or config.device == "cpu")
+    optimizer, linker, ending = link_run(config, trainer_file, for_cpu=config.device == "cpu")
     parts = optimizer.parts(linker)
     trainer = [module for module in parts.others if module.name not in ("older_gpt", ending.name)]
     own = [*(module for module in parts.others if module.name == "older_gpt"), ending]
-    texts = [*parts[:3], linker.our_text(trainer), f"{parts.extensions}\n\n{linker.our_text(own)}"]
+    texts = [*parts[:3], linker.our_text(trainer), f"{parts.extensions}\n{linker.our_text(own)}"]
     sections = numbered(TITLES, texts)
     imports = "\n".join([*linker.future_imports(), *linker.import_lines()])
     ranks = "$(nvidia-smi -L | wc -l)" if config.device == "cuda" else 2
     head = [FIRST_LINE, f"Launch: torchrun --standalone --nproc_per_node={ranks} THIS_FILE"]
-    line = len(head) + len(TITLES) + imports.count("\n") + 4
+    line = len(head) + len(TITLES) + imports.count("\n") + 3
     for number, (title, section) in enumerate(zip(TITLES, sections, strict=True), start=1):
         head.append(f"  {number}. {title}: line {line}")
         line += section.count("\n") + 2
-    return "\n\n".join(["\n".join([*head, '"""', imports]), *sections]) + "\n"
+    return "\n\n".join(["\n".join(head) + f'"""\n{imports}', *sections]) + "\n"
 
 
 def project_checksums(config: "Config", trainer_file: Path | None = None) -> dict[str, str]:

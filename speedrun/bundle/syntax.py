@@ -1,13 +1,16 @@
 """Python's syntax: where code names something at the top level of its module, and edits that keep the layout."""
 
 import ast
+import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+ONE_LINE = 140  # characters
 
 
 class Mention(NamedTuple):
@@ -120,3 +123,43 @@ def last_line(node: ast.expr | ast.stmt) -> int:
 
 def as_comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in text.splitlines())
+
+
+def without_annotations(function: ast.FunctionDef) -> str:
+    """The line that opens it."""
+    arguments = ast.parse(ast.unparse(function)).body[0].args  # type: ignore[attr-defined]
+    for argument in ast.walk(arguments):
+        vars(argument).update({"annotation": None} if isinstance(argument, ast.arg) else {})
+    return f"def {function.name}({ast.unparse(arguments)}):"
+
+
+def condensed_opening(node: ast.FunctionDef | ast.ClassDef, text: Text) -> Edit:
+    """A short function of one statement takes one line. The first line of a docstring becomes a comment."""
+    start, (first, *rest) = text.span(node)[0], node.body
+    end = start + len(re.split(rb"(?<=:)(?:  #.*)?\n|(?<=:) \.\.\.", text.data[start : text.span(first)[1]])[0])
+    opening = without_annotations(node) if isinstance(node, ast.FunctionDef) else text.read(start, end)
+    summary = f"  # {docstring.splitlines()[0]}" if (docstring := ast.get_docstring(node)) else ""
+    body = (rest if docstring else node.body) or [first]
+    whole = text.read(*text.lines(body[0].lineno - 1, last_line(body[-1]))).strip()
+    is_short = (
+        len(opening + whole) + node.col_offset < ONE_LINE and "\n" not in whole and not (summary and "#" in whole)
+    )
+    if is_short and isinstance(body[0], ast.Return | ast.Expr) and not isinstance(body[0].value, ast.Constant):
+        return Edit(start, text.lines(0, last_line(node))[1] - 1, f"{opening} {whole}{summary}")
+    return Edit(start, text.span(first)[1], opening + summary) if docstring and rest else Edit(start, end, opening)
+
+
+@cache
+def condensed(source: str) -> str:
+    """The same code in fewer lines, with no type annotations but those of fields."""
+    text, edits, nodes = Text(source), [], list(ast.walk(ast.parse(source)))
+    fields = {
+        member for node in nodes if isinstance(node, ast.ClassDef) and node.decorator_list for member in node.body
+    }
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            edits.append(condensed_opening(node, text))
+        elif isinstance(node, ast.AnnAssign) and node not in fields and "ClassVar" not in ast.unparse(node.annotation):
+            span = text.span(node.target)[1], text.span(node.annotation)[1]
+            edits.append(Edit(*(span if node.value else text.lines(node.lineno - 1, last_line(node))), ""))
+    return text.edited(edits)

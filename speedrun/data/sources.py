@@ -34,7 +34,7 @@ PASSAGE_LINES = 8
 
 def open_shard(path: Path, tokens: int, hint: str) -> Tokens:
     if not path.is_file() or path.stat().st_size != HEADER_BYTES + 2 * tokens:
-        raise Refusal(f"{path} is missing or does not hold {tokens} tokens. {hint}")
+        raise FileNotFoundError(f"{path} is missing or does not hold {tokens} tokens. {hint}")
     return np.memmap(path, dtype="<u2", mode="r", offset=HEADER_BYTES)
 
 

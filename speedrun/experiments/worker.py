@@ -83,8 +83,8 @@ class SupervisorOfFormat2(AttemptSupervisor):
             self.saved["optimizer"] |= {"format": STATE_FORMAT, "steps": self.config.steps}
         return super().resume()
 
-    def stepped(self, step: int, *_: Any) -> None:
-        super().stepped(step)
+    def stepped(self, *_: Any) -> None:
+        self.note_step()
 
 
 def if_whole(checkpoint: Path) -> Path | None:

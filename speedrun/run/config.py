@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from optimizers import Backend, Recipe
+from optimizers import Recipe
 from speedrun.logs.reading import NOT_THE_BENCHMARK
 from speedrun.logs.rules import BENCHMARK_SIZES, OTHER_MODEL, wrong_sizes
 from speedrun.presets import BENCHMARK
@@ -13,6 +13,8 @@ from speedrun.presets import BENCHMARK
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A script holds these fields in a plain namespace, so the code that goes into one uses none of the methods."""
+
     seed: int
     recipe: Recipe
     recipe_name: str
@@ -47,15 +49,6 @@ class Config:
         return self.recipe.scored_step(self.steps)
 
     @property
-    def backend(self) -> Backend | None:
-        return "bfloat16" if self.bf16 else "float32" if self.device == "cuda" else None
-
-    def validates_at(self, step: int) -> bool:
-        every = self.val_every if 10 * step < 9 * self.steps else self.val_every_late
-        is_fine = step * self.recipe.steps >= (self.recipe.validated_finely_from or math.inf) * self.steps
-        return step % (5 if is_fine else every) == 0 or step in (self.scored_step, self.steps)
-
-    @property
     def model_sizes(self) -> tuple[int, int, int, int]:
         """In the order of `build_model`'s arguments."""
         return self.vocab_size, self.num_layers, self.model_dim, self.head_dim
@@ -70,6 +63,12 @@ class Config:
         }
         reasons = [reason for reason, holds in found.items() if holds] or wrong_sizes(vars(self))
         return f"{NOT_THE_BENCHMARK}: {'; '.join(reasons)}." if reasons else ""
+
+
+def validates_at(config: Config, step: int) -> bool:
+    recipe, every = config.recipe, config.val_every if 10 * step < 9 * config.steps else config.val_every_late
+    is_fine = step * recipe.steps >= (recipe.validated_finely_from or math.inf) * config.steps
+    return step % (5 if is_fine else every) == 0 or step in (recipe.scored_step(config.steps), config.steps)
 
 
 def usual_sizes(recipe: Recipe) -> dict[str, int]:

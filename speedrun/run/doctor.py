@@ -4,8 +4,7 @@ import platform
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +25,7 @@ from speedrun.disk import check_room
 from speedrun.errors import Diverged, Refusal
 from speedrun.presets import check_ranks
 from speedrun.run.attention import choose_attention
-from speedrun.run.config import Config
+from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import count_ranks, start_trainer
 from speedrun.run.machine import checkpoint_bytes, choose_device, fitted_to_gpus
 from speedrun.run.monitor import Monitor
@@ -148,10 +147,6 @@ def duration(seconds: float) -> str:
     )
 
 
-class TrialOver(Exception):
-    pass
-
-
 class Trial(Monitor):
     """It writes nothing."""
 
@@ -174,12 +169,12 @@ class Trial(Monitor):
     def diverged(self, what: str) -> NoReturn:
         raise Diverged(f"{what}, so the trial has stopped.")
 
-    def between_steps(self, step: int) -> None:
-        if step in (self.first_step, self.last_step):
-            with self.clock_stopped():
-                if step == self.last_step:
-                    raise TrialOver
-                self.untimed_seconds = self.seconds
+    def steps(self) -> Iterator[int]:
+        for step in range(self.last_step + 1):
+            yield step
+            if step in (self.first_step, self.last_step):
+                with self.clock_stopped():
+                    self.untimed_seconds = self.seconds if step == self.first_step else self.untimed_seconds
 
     def validated(self, step: int, losses: dict[str, float]) -> None:
         super().validated(step, losses)
@@ -191,13 +186,14 @@ def run_trial(
     train: Callable[[Config, torch.device, Monitor], None], config: Config, device: torch.device, steps: int
 ) -> None:
     check_collectives(device)
-    with suppress(TrialOver):
-        train(config, device, trial := Trial(config, device, steps))
+    train(config, device, trial := Trial(config, device, steps))
     pace = (trial.seconds - trial.untimed_seconds) / (trial.last_step - trial.first_step)
     peak = f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB at most" if device.type == "cuda" else ""
     say("steps", f"{1000 * pace:.1f} ms each with a micro-batch of {config.micro_batch}{peak}")
     # A forward pass is about a third of a step.
-    passes = sum(map(config.validates_at, range(config.steps + 1))) * (1 + trial.optimizer.shows_other_weights)
+    passes = sum(validates_at(config, step) for step in range(config.steps + 1)) * (
+        1 + trial.optimizer.shows_other_weights
+    )
     validation = passes * config.val_tokens / config.batch_tokens * pace / 3
     parts = {"training": config.steps * pace, "validation": validation, "start-up": trial.start_up}
     shares = ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts.items())

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optimizers.engine.collectives import LateRead, rank, world_size
+from optimizers.engine.collectives import rank, world_size
 from optimizers.engine.optimizer import Engine
 from speedrun.logs.reading import LOG_FORMAT, LOG_SEPARATOR
 from speedrun.run.config import Config
@@ -21,7 +21,7 @@ from speedrun.run.config import Config
 
 @contextmanager
 def process_group(device_type: str, **meeting: Any) -> Iterator[torch.device]:
-    """This rank's device. Under torchrun there is a process group even for one rank."""
+    """It gives this rank's device."""
     gpu = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0))) if device_type == "cuda" else None
     if gpu:
         torch.cuda.set_device(gpu)
@@ -41,15 +41,16 @@ def machine_text(config: Config) -> str:
 class Monitor:
     """The clock and the log. All ranks come to the same verdicts, and only rank 0 writes."""
 
+    were_finite: Any = True  # all the gradients so far
+
     def __init__(self, config: Config, script: str, departure: str = "") -> None:
         self.config, self.script, self.departure = config, script, departure
         self.path = config.log_dir / f"{uuid.uuid4()}.txt"
-        self.unread: tuple[int, LateRead] | None = None
         self.seconds, self.since, self.last_validation = 0.0, 0.0, (0, 0.0)
 
     def header(self) -> str:
-        config = self.config
-        given = {"recipe": config.recipe_name, "data": str(config.data), "scored_step": config.scored_step}
+        config, scored_step = self.config, self.config.recipe.scored_step(self.config.steps)
+        given = {"recipe": config.recipe_name, "data": str(config.data), "scored_step": scored_step}
         given |= {key: value for key, value in vars(config).items() if not key.startswith(("recipe", "data", "log"))}
         settings = " ".join(f"{key}={value!r}" for key, value in (given | {"log_format": LOG_FORMAT}).items())
         return f"Running {machine_text(config)}\nSettings: {settings}\n{self.departure}".rstrip()
@@ -66,47 +67,31 @@ class Monitor:
                 print(text, file=file)
             print(shown or text, flush=True)
 
-    def resume(self) -> int:
-        """The steps that are done already."""
-        return 0
+    def steps(self) -> Iterable[int]:
+        """Step 0 only validates."""
+        return range(self.config.steps + 1)
 
     def backpropagated(self, summed_loss: Tensor) -> None:
-        """The project's trainer shows this loss."""
+        self.were_finite = self.optimizer.finite & self.were_finite  # kept on the device, so that the host never waits
 
-    def between_steps(self, step: int) -> None:
-        """The project's trainer may save a checkpoint here."""
-
-    def stepped(self, step: int) -> None:
-        """Note step `step` (from 1) and check the one before it, so that the host never holds up the device."""
-        is_finite = LateRead(self.optimizer.finite)
-        self.check_last_step()
-        self.unread = step, is_finite
-
-    def check_last_step(self) -> None:
-        unread, self.unread = self.unread, None
-        if unread and not unread[1].tolist():
-            self.diverged(f"a gradient is not finite at step {unread[0]}")
-
-    def now(self) -> float:
+    def read_clock(self) -> float:
         self.optimizer.finish_step()
-        if self.config.device == "cuda":
-            torch.cuda.synchronize()
+        torch.get_device_module(self.config.device).synchronize()
         return time.perf_counter()
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        self.check_last_step()
-        self.seconds += self.now() - self.since if self.since else 0  # it starts after the first validation
+        self.seconds += self.read_clock() - self.since if self.since else 0  # it starts after the first validation
         yield
-        self.since = self.now()
+        self.since = self.read_clock()
 
     def validated(self, step: int, losses: dict[str, float]) -> None:
         (last_step, last_seconds), self.last_validation = self.last_validation, (step, self.seconds)
         pace = 1000 * (self.seconds - last_seconds) / max(step - last_step, 1)
         fields = " ".join(f"{name}:{loss:.5f}" for name, loss in losses.items())
         self.log(f"step:{step}/{self.config.steps} {fields} train_time:{self.seconds:.3f}s step_avg:{pace:.2f}ms")
-        if not math.isfinite(losses["val_loss"]):
-            self.diverged(f"the validation loss is {losses['val_loss']} at step {step}")
+        if not (math.isfinite(losses["val_loss"]) and self.optimizer.finite & self.were_finite):
+            self.diverged(f"the validation loss, or a gradient before it, is not finite at step {step}")
 
     def diverged(self, what: str) -> NoReturn:
         self.log(f"Diverged: {what}")

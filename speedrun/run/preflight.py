@@ -108,7 +108,8 @@ def recipe_settings(options: Namespace, usual_steps: int | None) -> dict[str, An
 def make_config(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Config:
     preset_name = options.preset or usual_preset(device)
     preset = PRESETS[preset_name]
-    chosen = recipe_settings(options, preset.steps) | {"micro_batch": options.micro_batch or preset.micro_batch}
+    chosen = recipe_settings(options, preset.steps)
+    chosen["micro_batch"] = options.micro_batch or preset.micro_batch
     steps, bf16 = chosen["steps"], device == "cuda" if options.bf16 is None else options.bf16
     if options.data is not None:
         dataset = find_shards(options.data, steps, preset)

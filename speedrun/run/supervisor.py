@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 from uuid import uuid4
@@ -23,7 +25,7 @@ from speedrun.errors import Diverged, Refusal, Stopped
 from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_runs
 from speedrun.run.attention import choose_attention
 from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
-from speedrun.run.config import Config
+from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import StopRequest
 from speedrun.run.monitor import Monitor, machine_text
 from speedrun.run.tracking import Tracker, matrices_of
@@ -56,7 +58,8 @@ class Supervisor(Monitor):
         super().__init__(config, script, config.departure())
         self.device, self.options, self.request = device, options, StopRequest()
         self.bar, self.losses = tqdm(disable=True), dict[int, float]()
-        self.sums: dict[int, LateRead] = {}  # over the ranks, by step: of the loss, and of the signals heard
+        self.sums: Tensor | None = None  # over the ranks: of this step's loss, and of the signals heard
+        self.unread: tuple[int, LateRead] | None = None
         self.folder: CheckpointFolder | None = None
         self.saved: dict[str, Any] | None = None
         self.tracker: Tracker | None = None
@@ -123,6 +126,19 @@ class Supervisor(Monitor):
         if self.saved is None or self.saved["step"] < self.config.steps:  # a finished run's log stays as it is
             self.log(f"Attention: {backend}")
 
+    def steps(self) -> Iterator[int]:
+        for step in range(done + 1 if (done := self.resume()) else 0, self.config.steps + 1):
+            yield step
+            if step > 0:
+                self.between_steps(step)
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        self.note_step()
+        self.check_last_step()
+        with super().clock_stopped():
+            yield
+
     def resume(self) -> int:
         saved, self.saved = self.saved, None
         if saved is not None:
@@ -154,21 +170,31 @@ class Supervisor(Monitor):
     def backpropagated(self, summed_loss: Tensor) -> None:
         """After the step, this sum would wait behind all the weights."""
         own = torch.stack([summed_loss, summed_loss.new_full((), self.request.heard)])
-        self.sums[self.done + 1] = LateRead(sum_over_ranks(own))
-        if self.tracker and self.options.wandb_matrices and self.config.validates_at(self.done + 1):
+        self.sums = sum_over_ranks(own)
+        if self.tracker and self.options.wandb_matrices and validates_at(self.config, self.done + 1):
             self.before_step = {name: weight.clone() for name, weight in matrices_of(self.model).items()}
+
+    def note_step(self) -> None:
+        """Send for this step's figures and check the last step's, so that the host never holds up the device."""
+        sums, self.sums = self.sums, None
+        if sums is not None:
+            figures = LateRead(torch.cat([sums, self.optimizer.finite.float().view(1)]))
+            self.check_last_step()
+            self.unread = self.done + 1, figures
 
     def check_last_step(self) -> None:
         if self.unread is None:
             return
-        summed_loss, signals = self.sums.pop(step := self.unread[0]).tolist()
+        (step, figures), self.unread = self.unread, None
+        summed_loss, signals, is_finite = figures.tolist()
         self.request.agreed |= signals > 0
         loss = summed_loss / self.config.batch_tokens
         if self.tracker:
             self.tracker.log_step(step, loss)
         if not math.isfinite(loss):
             self.diverged(f"the training loss is {loss} at step {step}")
-        super().check_last_step()
+        if not is_finite:
+            self.diverged(f"a gradient is not finite at step {step}")
         speed = step * self.config.batch_tokens / (self.seconds + time.perf_counter() - self.since)
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
         self.bar.update()
@@ -193,6 +219,7 @@ class Supervisor(Monitor):
         return step == self.config.steps or ((step % every == 0 or self.request.agreed) and not self.keeps_log)
 
     def between_steps(self, step: int) -> None:
+        self.note_step()
         self.done, is_last = step, step == self.config.steps
         self.request.progressed()
         is_saved = self.folder is not None and self.is_checkpoint_due(step) and self.save(step)

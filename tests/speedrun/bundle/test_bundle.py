@@ -15,7 +15,6 @@ from helpers import documented_recipe, logged_losses, on_ranks, run, run_alone, 
 
 import train_gpt
 from optimizers import RECIPE_NAMES
-from speedrun.bundle.folding import fold
 from speedrun.bundle.script import write_script
 from speedrun.data.shards import shard_header
 from speedrun.run.monitor import Monitor

@@ -12,9 +12,8 @@ from sample_logs import RULE, lines, verify
 from speedrun.experiments.freezing import describe, freeze
 from speedrun.experiments.runner import Try
 from speedrun.logs.reading import with_seed
-from speedrun.run.monitor import log_header
 from speedrun.run.options import trainer_parser
-from speedrun.run.planning import config_elsewhere
+from speedrun.run.preflight import config_elsewhere
 
 CONFIG = replace(
     config_elsewhere(trainer_parser("test").parse_args(["--recipe=muon", "--steps=500"])), benchmark_model=True

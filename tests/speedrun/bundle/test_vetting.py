@@ -11,9 +11,9 @@ import train_gpt
 from speedrun import presets, vetting
 from speedrun.bundle.checks import check_script
 from speedrun.errors import Refusal
-from speedrun.run.monitor import Monitor, log_header
+from speedrun.run.monitor import Monitor
 from speedrun.run.options import trainer_parser
-from speedrun.run.planning import config_elsewhere
+from speedrun.run.preflight import config_elsewhere
 
 CPU = torch.device("cpu")
 RECIPE = """
@@ -61,7 +61,10 @@ def test_an_init_that_changes_the_model_is_not_the_benchmark(tmp_path, init, is_
 def test_an_edit_of_the_trainer_is_not_the_benchmark(tmp_path, monkeypatch, old, new):
     monkeypatch.setattr(vetting, "checked_models", {})
     (trainer := tmp_path / "train_gpt.py").write_text((ROOT / "train_gpt.py").read_text().replace(old, new))
-    assert check_script(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon"])), trainer).config.benchmark_model is False
+    assert (
+        check_script(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon"])), trainer).config.benchmark_model
+        is False
+    )
 
 
 def test_a_patch_of_torch_is_not_the_benchmark(tmp_path, monkeypatch):
