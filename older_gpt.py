@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optimizers.engine.stack import upcast
+from optimizers.engine.optimizer import upcast
 from train_gpt import MLP, Attention, ChunkedLoss, softmax_error
 
 

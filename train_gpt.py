@@ -19,8 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optimizers import Recipe, build_optimizer, cpu, load_recipe
 from optimizers.engine.collectives import rank, sum_over_ranks, world_size
-from optimizers.engine.optimizer import Engine
-from optimizers.engine.stack import compiled_by_shape, upcast
+from optimizers.engine.optimizer import Engine, compiled_by_shape, upcast
 from optimizers.inits import seed_everything
 from speedrun.data.shards import Tokens
 from speedrun.run.config import Config, usual_sizes, validates_at

@@ -7,7 +7,7 @@ import runpy
 import sys
 
 import optimizers
-from optimizers.stages import bases
+from optimizers.stages import soap
 
 way, build = sys.argv.pop(1), optimizers.build_optimizer
 
@@ -19,6 +19,6 @@ def build_that_way(*arguments):
 
 
 optimizers.build_optimizer = build_that_way
-bases.prefers_cholesky = lambda _, t: way == "gpu" and t >= bases.CHOLESKY_FROM_STEP
+soap.prefers_cholesky = lambda _, t: way == "gpu" and t >= soap.CHOLESKY_FROM_STEP
 sys.path.insert(0, "../shared/conformance")
 runpy.run_path("../shared/conformance/check.py", run_name="__main__")

@@ -16,6 +16,7 @@ from multiprocessing import Process
 from pathlib import Path
 
 from speedrun.errors import Refusal, brief_errors
+from speedrun.run.config import validates_at
 from speedrun.run.options import Parser, trainer_parser
 
 TINY = "--preset tiny --device cpu"
@@ -75,7 +76,7 @@ def write_inputs(folder: Path) -> None:
     script = write_script(config := config_elsewhere(trainer_parser("").parse_args(["--recipe=frontier"])))
     for megabytes in (0.1, 100):
         (folder / f"{megabytes}MB.txt").write_text(script * round(1e6 * megabytes / len(script)), "utf-8")
-    chance, steps = random.Random(0), [step for step in range(config.steps + 1) if config.validates_at(step)]
+    chance, steps = random.Random(0), [step for step in range(config.steps + 1) if validates_at(config, step)]
     for count in (8, 1000):
         (logs := folder / f"{count}-logs").mkdir()
         for seed in range(count):

@@ -12,8 +12,8 @@ from benchmarks.baseline import Baseline
 from optimizers import load_recipe
 from speedrun.data.sources import MadeUpText
 from speedrun.presets import BENCHMARK, PRESETS
-from speedrun.run.attention import choose_attention
 from speedrun.run.config import Config
+from speedrun.run.machine import choose_attention
 
 MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
 

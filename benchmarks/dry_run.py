@@ -18,8 +18,8 @@ from benchmarks.null_gpu.findings import REPORT_FORMAT, judge_script, judge_tour
 from benchmarks.null_gpu.launch import null_environment, run_rank
 from benchmarks.null_gpu.timeline import Interval, read_trace
 from optimizers import RecipeError
+from optimizers.checks import kinds_of_step
 from optimizers.engine.collectives import assign_shards
-from optimizers.engine.phases import kinds_of_step
 from speedrun.bundle.checks import check_script
 from speedrun.bundle.host import Host
 from speedrun.bundle.script import write_script

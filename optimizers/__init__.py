@@ -4,9 +4,8 @@ from typing import get_args
 
 from torch import nn
 
-from optimizers.checks import check_fit, check_run
+from optimizers.checks import check_fit, check_run, with_work_due
 from optimizers.engine import ShardedOptimizer
-from optimizers.engine.phases import with_work_due
 from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
 from optimizers.recipe import Group, Recipe, UncheckedRecipe
 from optimizers.recipes import RECIPE_NAMES, load_recipe
@@ -26,7 +25,6 @@ from optimizers.stage import Backend, RecipeError, Stage, State, Step, check_cho
 from optimizers.stages.moments import Adam, Momentum, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
 from optimizers.stages.newton import Newton
 from optimizers.stages.newton_schulz import NS5, NS12, Iteration
-from optimizers.stages.power import IteratedPower, Power
 from optimizers.stages.shampoo import Residual, Shampoo
 from optimizers.stages.sizes import (
     Aspect,
@@ -41,8 +39,16 @@ from optimizers.stages.sizes import (
     Scale,
 )
 from optimizers.stages.soap import Anneal, Eigenbasis, Soap, TrustGate
-from optimizers.stages.soft_fit import fit_weights, power_weights
-from optimizers.stages.spectral import Contra, ContraToSoft, Mixture, Spectral
+from optimizers.stages.spectral import (
+    Contra,
+    ContraToSoft,
+    IteratedPower,
+    Mixture,
+    Power,
+    Spectral,
+    fit_weights,
+    power_weights,
+)
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
 from optimizers.torch_optim.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
 from optimizers.torch_optim.newton import NewtonMuon

@@ -162,7 +162,7 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
 
 
 def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
-    add = command("tokenize", "data.commands.tokenize", "turn text into shards").add_argument
+    add = command("tokenize", "data.tokenizing.tokenize", "turn text into shards").add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="text, JSON Lines, CSV or Parquet; also .gz, .xz, .bz2")
     add("--out", required=True, type=Path, metavar="DIR")
     add("--val", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="default: the last tenth")
@@ -171,7 +171,7 @@ def add_data_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--field", metavar="NAME", help="the key or the column that holds the text; default: text")
     add("--allow-overlap", action="store_true", help="go on although the validation text is in the training text")
 
-    add = command("fetch", "data.commands.fetch", "download the benchmark's shards").add_argument
+    add = command("fetch", "data.fetching.fetch", "download the benchmark's shards").add_argument
     about = "training shards, of 200 MB and 190 steps each; default: all %(default)s"
     add("shards", nargs="?", type=positive_int, default=FINEWEB_TRAIN_SHARDS, metavar="N", help=about)
     add("--out", type=Path, default=FINEWEB_FOLDER, metavar="DIR", help="default: %(default)s")

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from optimizers import NS5, NS12, Clock, IteratedPower, Mixture, Power, Recipe, Spectral, Stage, Step, load_recipe
 from optimizers.engine.extensions import set_branches
-from optimizers.engine.stack import BoundGroup, initial_state
+from optimizers.engine.optimizer import BoundGroup, initial_state
 from optimizers.settings import apply_changes
-from optimizers.stages.soft_fit import iterate_curves, power_weights
+from optimizers.stages.spectral import iterate_curves, power_weights
 from speedrun.errors import Refusal
 from speedrun.logs.plot import STYLE, save_figure
 

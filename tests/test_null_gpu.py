@@ -7,7 +7,7 @@ from benchmarks.contenders import made_up_config
 from benchmarks.dry_run import telling_ranks
 from benchmarks.null_gpu.findings import judge_tour, report_text
 from benchmarks.null_gpu.timeline import Wait, read_trace
-from optimizers.engine.phases import Kind, kinds_of_step
+from optimizers.checks import Kind, kinds_of_step
 from train_gpt import build_model
 
 TEN_MS = "triton k 3e10"  # at 3 TB/s

@@ -32,8 +32,7 @@ from optimizers import (
     default_init,
     load_recipe,
 )  # fmt: skip
-from optimizers.checks import check_run, with_dependants
-from optimizers.engine.phases import with_work_due
+from optimizers.checks import check_run, with_dependants, with_work_due
 
 
 def same(self, tensor, *_):

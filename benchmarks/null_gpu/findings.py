@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.null_gpu.cost import CAPACITY
 from benchmarks.null_gpu.timeline import Call, Interval
-from optimizers.engine.phases import Kind
+from optimizers.checks import Kind
 
 REPORT_FORMAT = 1
 MOST_KERNELS = 30

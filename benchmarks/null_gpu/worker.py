@@ -18,7 +18,7 @@ from benchmarks.null_gpu.device import mark, note, replace, stand_in, switch_on
 from optimizers.engine.collectives import LateRead, sum_over_ranks
 from speedrun.bundle.toy_runs import LoadedScript
 from speedrun.data.sources import MadeUpText
-from speedrun.run.attention import choose_attention
+from speedrun.run.machine import choose_attention
 
 
 def leave(status: int) -> NoReturn:

@@ -15,7 +15,7 @@ from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
 from benchmarks.report.setting import Bench
 from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
 from optimizers.engine.extensions import Refreshing, extensions_for
-from optimizers.engine.stack import compiled_by_shape
+from optimizers.engine.optimizer import compiled_by_shape
 from optimizers.stages.covariance import input_sums
 from optimizers.torch_optim.batch import direct
 from speedrun.bundle.reference import plain_loss

@@ -19,12 +19,12 @@ from benchmarks.null_gpu.device import count_graphs
 from benchmarks.report.setting import Bench
 from benchmarks.tables import timing_lines
 from benchmarks.timing import time_one, whole_steps
+from optimizers.checks import kinds_of_step
 from optimizers.engine.extensions import REFRESH_THREAD, Measuring, extensions_for
-from optimizers.engine.phases import kinds_of_step
 from optimizers.settings import apply_changes
 from speedrun.bundle.script import write_script
 from speedrun.logs.reading import read_runs
-from speedrun.run.attention import BACKEND_NAMES, CUDNN, attention_on_offer, use_attention
+from speedrun.run.machine import BACKEND_NAMES, CUDNN, attention_on_offer, use_attention
 
 TRAINED_STEPS = 24
 

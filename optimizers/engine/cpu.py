@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from optimizers.cpu import run_side_by_side
 from optimizers.engine.collectives import Shard
 from optimizers.engine.extensions import Refreshing
-from optimizers.engine.stack import Stack
+from optimizers.engine.optimizer import Stack
 from optimizers.recipe import Recipe
 from optimizers.stages.newton_schulz import fastest_backend
 

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimizers.engine.optimizer import Engine
-from optimizers.engine.stack import BoundGroup, Stack, store_state, upcast, where_live, working_state
+from optimizers.engine.optimizer import BoundGroup, Engine, Stack, store_state, upcast, where_live, working_state
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Setting, value_at
 from optimizers.stage import Measurement, State, overrides

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from optimizers.engine.collectives import Shard, broadcast
-from optimizers.engine.optimizer import Engine
-from optimizers.engine.stack import initial_state
+from optimizers.engine.optimizer import Engine, initial_state
 from optimizers.stage import RecipeError, State
 
 STATE_FORMAT = 1

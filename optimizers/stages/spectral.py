@@ -1,16 +1,18 @@
-"""Muon and its relatives: one pass of a Newton-Schulz iteration, and a weighted sum of its iterates."""
+"""Muon and its relatives: stages that map the singular values of the update."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from functools import cache
+from typing import Any, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
-from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, ratio
+from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, identities, is_tall, ratio
 from optimizers.schedules import Setting
-from optimizers.stage import Stage, Step, check_choice, check_not_negative
-from optimizers.stages.newton_schulz import NS12, Iterates, Iteration, Space, open_space
+from optimizers.stage import RecipeError, Stage, Step, check_choice, check_counts, check_decay_rates, check_not_negative
+from optimizers.stages.newton_schulz import NS12, EigenSpace, Iterates, Iteration, Space, act, open_space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,3 +128,130 @@ class Mixture(Stage):
         iterates = space.iterates(first, self.iteration)
         damped = iterates[-1] if self.contra is None else iterates[-1].lerp(first, -self.contra)
         return space.to_matrix(soften(damped, iterates, self.weights, self.soft) if self.weights else damped)
+
+
+ROOT_RIDGE = 1e-5  # above rounding: the iteration diverges on a negative eigenvalue
+
+
+@dataclass(frozen=True)
+class Power(Stage):
+    """U·diag(σ^power)·Vᵀ for M = U·diag(σ)·Vᵀ, by a float64 eigendecomposition, for which the host waits.
+
+    A σ below 1e-7 of the largest is float32's rounding, and counts as zero.
+    """
+
+    power: Setting = 0.125
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.power)
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        space = EigenSpace(update.double())
+        is_real = space.values > 1e-14 * space.values.amax(-1, keepdim=True)
+        gains = (space.values.log() * ((self.power - 1) / 2)).exp().where(is_real, 0)
+        return space.to_matrix(gains).to(update.dtype)
+
+
+def square_root(square: Tensor, rounds: int) -> Tensor:
+    """A^(1/2) for eigenvalues in (0, 3). From Y = A and Z = I, each round: T = (3I − ZY)/2;  Y ← YT;  Z ← TZ."""
+    inverse = identities(square, size=square.size(-1))
+    root, three_halves = square + ROOT_RIDGE * inverse, 1.5 * inverse
+    for index in range(rounds):
+        t = three_halves.sub(inverse.bmm(root) if index else root, alpha=0.5)
+        root = root.bmm(t)
+        if index < rounds - 1:
+            inverse = t.bmm(inverse) if index else t
+    return root
+
+
+@dataclass(frozen=True)
+class IteratedPower(Stage):
+    """`Power` by products alone, for power = 2⁻ʲ: polar(M)·(MᵀM)^(power/2), by j + 1 square roots.
+
+    The first root is polar(M)ᵀ·M. Each other takes `rounds` of a coupled Newton-Schulz iteration. The products
+    are float32 on a CPU and float64 on a GPU, where float32 may have been set to TF32.
+    """
+
+    power: float = 0.125
+    rounds: int = 15
+    iteration: Iteration = NS12
+
+    def __post_init__(self) -> None:
+        check_counts(rounds=self.rounds)
+        if not 0 < self.power < 1 or not math.log2(self.power).is_integer():
+            raise RecipeError(f"square roots give the powers 0.5, 0.25, 0.125 and so on, not {self.power}")
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        if step.backend == "eigen":  # the same iterations, on each σ as a matrix of one entry
+            spectrum = EigenSpace(update)
+            sigma = spectrum.values.sqrt().clamp(min=1e-30)
+            top = sigma.amax(-1, keepdim=True).clamp(min=1e-22)
+            mapped = self.map_unit((sigma / top).view(-1, 1, 1)).view_as(sigma)
+            return spectrum.to_matrix(mapped * top**self.power / sigma)
+        matrix = update if update.is_cpu else update.double()
+        size = frobenius(matrix).clamp(min=1e-15)
+        top = size * Space(matrix, matrix.dtype).top(matrix / size).clamp(min=torch.finfo(matrix.dtype).eps)
+        return (self.map_unit(matrix / top) * top**self.power).to(update.dtype)
+
+    def map_unit(self, unit: Tensor) -> Tensor:
+        """Of matrices whose largest σ is about 1."""
+        polar = Space(unit, unit.dtype).iterates(unit, self.iteration)[-1]
+        root = polar.mT @ unit if is_tall(unit) else unit @ polar.mT
+        for _ in range(round(-math.log2(self.power))):
+            root = square_root((root + root.mT) / 2, self.rounds)
+        return act(root, polar)
+
+
+Curve: TypeAlias = Callable[[Any], Any]
+
+LOWEST = 1e-3
+POINTS = 600
+
+
+def fitting_points() -> Tensor:
+    return LOWEST ** torch.linspace(1, 0, POINTS, dtype=torch.float64, device="cpu")
+
+
+def iterate_curves(values: Tensor, iteration: Iteration = NS12) -> Tensor:
+    """Row k holds what Xₖ makes of these singular values of X₀."""
+    rows = [values]
+    for _ in range(iteration.count):
+        rows.append(iteration.a * rows[-1] + iteration.b * rows[-1] ** 3 + iteration.c * rows[-1] ** 5)
+    return torch.stack(rows)
+
+
+def sample(curve: Curve) -> Tensor:
+    """One σ at a time, as a 0-d tensor, which functions from math, numpy and torch all take."""
+    wanted = torch.tensor([float(curve(value)) for value in fitting_points()], dtype=torch.float64, device="cpu")
+    if not wanted.isfinite().all():
+        raise RecipeError(f"the curve must be finite for σ from {LOWEST} to 1")
+    return wanted
+
+
+def misfit(weights: Sequence[float], curve: Curve, iteration: Iteration = NS12) -> float:
+    """The largest |Σ wₖXₖ(σ) − curve(σ)| for σ in [0.001, 1]."""
+    iterates = iterate_curves(fitting_points(), iteration)[: len(weights)]
+    return float((iterates.new_tensor(weights) @ iterates - sample(curve)).abs().max())
+
+
+def fit_weights(curve: Curve, iteration: Iteration = NS12) -> tuple[float, ...]:
+    """The weights of X₀ … Xₙ, at least 0 and with the sum 1, that have the smallest `misfit`."""
+    from scipy.optimize import linprog  # half a second, which no other job needs to pay
+
+    iterates, wanted = iterate_curves(fitting_points(), iteration).T, sample(curve)
+    # The unknowns are the weights and then the error e, with −e ≤ Σ wₖXₖ − curve ≤ e at each point.
+    bounds = torch.nn.functional.pad(torch.cat([iterates, -iterates]), (0, 1), value=-1)
+    count = iteration.count + 1
+    solved = linprog([0] * count + [1], bounds.numpy(), torch.cat([wanted, -wanted]).numpy(), [[1] * count + [0]], [1])
+    if not solved.success:
+        raise RecipeError(f"no weights of {iteration} could be fitted: {solved.message}")
+    weights = solved.x[:-1].clip(min=0)
+    return tuple((weights / weights.sum()).tolist())
+
+
+@cache
+def power_weights(power: float, iteration: Iteration = NS12) -> tuple[float, ...]:
+    """The weights that follow σ^power."""
+    if not 0 < power < 1:
+        raise RecipeError(f"power must be above 0 and below 1, not {power}")
+    return fit_weights(lambda value: value**power, iteration)

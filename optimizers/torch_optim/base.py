@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
-from optimizers.engine.stack import BoundGroup
+from optimizers.engine.optimizer import BoundGroup
 from optimizers.recipe import Group
 from optimizers.schedules import Clock
 from optimizers.stage import Backend, RecipeError, Stage, check_choice

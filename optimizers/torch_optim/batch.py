@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimizers.engine.stack import (
+from optimizers.engine.optimizer import (
     BoundGroup,
     compiled_by_shape,
     initial_state,

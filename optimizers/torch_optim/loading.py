@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optimizers.engine.stack import upcast
+from optimizers.engine.optimizer import upcast
 from optimizers.stage import RecipeError, State
 from optimizers.torch_optim.batch import SAVED_AS
 from optimizers.torch_optim.groups import GROUP_FORMAT

@@ -10,9 +10,7 @@ from torch import Tensor
 from optimizers.schedules import Clock, Ramp, Schedule
 from optimizers.stage import RecipeError, Stage, check_choice, check_counts
 from optimizers.stages.newton_schulz import NS5, NS12
-from optimizers.stages.power import IteratedPower, Power
-from optimizers.stages.soft_fit import Curve, fit_weights, misfit, power_weights
-from optimizers.stages.spectral import Mixture
+from optimizers.stages.spectral import Curve, IteratedPower, Mixture, Power, fit_weights, misfit, power_weights
 from optimizers.torch_optim.base import Parameters, SpectralOptimizer
 from optimizers.torch_optim.groups import Dial, iteration_of
 

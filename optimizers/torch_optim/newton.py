@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optimizers.engine.stack import upcast
+from optimizers.engine.optimizer import upcast
 from optimizers.stage import RecipeError, Stage, State, Step, check_counts
 from optimizers.stages.covariance import input_reader, no_inputs_seen
 from optimizers.stages.newton import Newton

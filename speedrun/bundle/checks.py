@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from optimizers import RecipeError
-from optimizers.engine.phases import steps_of_every_phase
+from optimizers.checks import steps_of_every_phase
 from optimizers.settings import differences
 from speedrun import ROOT
 from speedrun.bundle.host import SETUP, Host

@@ -1,4 +1,4 @@
-"""The modules whose text a script may take, and what each top-level name in them stands for."""
+"""The modules whose text a script may take, the user's recipe file among them, and what their names stand for."""
 
 import ast
 import re

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from optimizers.engine.cpu import OnCpu
 from speedrun.bundle.linker import Linker
-from speedrun.bundle.literals import Writer, bracketed
 from speedrun.bundle.modules import Module
-from speedrun.bundle.optimizer import OptimizerText, numbered
+from speedrun.bundle.optimizer import OptimizerText, Writer, bracketed, numbered
 from speedrun.data.shards import FINEWEB_FOLDER
 from speedrun.data.sources import FineWeb
 from speedrun.disk import text_checksum

@@ -3,12 +3,13 @@
 import ast
 import difflib
 import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from optimizers.engine.collectives import LateRead
 from optimizers.engine.cpu import OnCpu
 from optimizers.engine.extensions import Evaluating, Measuring, extensions_for
+from optimizers.engine.optimizer import Engine, initial_state
 from speedrun.bundle.host import INIT, OPTIMIZER, Host
-from speedrun.bundle.hosted import Hosted
 from speedrun.bundle.linker import Linker
 from speedrun.bundle.modules import Module
 from speedrun.bundle.optimizer import OptimizerText, numbered
@@ -19,8 +20,31 @@ from speedrun.logs.rules import BASELINE, BENCHMARK_SIZES
 if TYPE_CHECKING:
     from speedrun.run.config import Config
 
+
+class Hosted(Engine):
+    """One optimizer serves all the trials, because the compiled model would not notice a later trial's new hooks."""
+
+    was_finite: Any = None
+
+    def restart(self) -> None:
+        """Forget the last trial, and begin from the model's present weights."""
+        self.finish_step()
+        self.t, self.was_finite = 0, None
+        for stack in self.stacks:
+            stack.state = initial_state(stack.group.stages, stack.weight())
+        self.zero_grad()
+
+    def step(self) -> None:
+        super().step()
+        self.was_finite = LateRead(self.finite)
+
+    def has_diverged(self) -> bool:
+        """Whether a gradient of the last step was not finite. That step changed nothing."""
+        return self.was_finite is not None and not self.was_finite.tolist()
+
+
 MARK = "# Written by `speedrun bundle --upstream`."
-TITLES = ("What stages are written with", "The engine, which shards the work", "This run's stages and recipe")
+SECTION_TITLES = ("What stages are written with", "The engine, which shards the work", "This run's stages and recipe")
 
 SETTINGS = """
 from itertools import count
@@ -142,8 +166,11 @@ def write_upstream_script(config: "Config", host: Host, has_trials: bool = True,
     parts = optimizer.parts(linker)
     recipe = f"{parts.stages}\n\n{linker.our_text([settings])}"
     texts = [parts.basics, f"{parts.engine}\n\n{parts.extensions}", recipe]
-    sections = numbered(TITLES, texts)
-    opening = [f"{MARK} The last of its {len(TITLES)} parts is what is particular to this run.", *linker.import_lines()]
+    sections = numbered(SECTION_TITLES, texts)
+    opening = [
+        f"{MARK} The last of its {len(SECTION_TITLES)} parts is what is particular to this run.",
+        *linker.import_lines(),
+    ]
     edits = edits_of_the_loop(config, host)
     edits[host.sections[OPTIMIZER]] = "\n" + "\n\n".join(["\n".join(opening), *sections]) + "\n\n\n"
     edits[host.sections[INIT]] = "\n" + textwrap.indent(linker.whole_text(init), host.indent) + "\n\n\n"

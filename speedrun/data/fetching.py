@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,3 +68,8 @@ def fetch_fineweb(train_shards: int, folder: Path) -> None:
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             list(tqdm(pool.map(lambda name: fetch_shard(name, folder), missing), total=len(missing), unit="shard"))
         shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+def fetch(options: Namespace) -> None:
+    fetch_fineweb(options.shards, options.out)
+    print(f"{options.out} holds the validation shard and the first {options.shards} training shards.")

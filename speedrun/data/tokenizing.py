@@ -1,7 +1,9 @@
 """Turn text files into a folder of shards."""
 
 import os
+import shlex
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -151,3 +153,12 @@ def tokenize_files(
                 raise Refusal(f"the files hold too little text: there are no {split} tokens.")
         check_overlap(folder, allow_overlap)
     return folder.tokens
+
+
+def tokenize(options: Namespace) -> None:
+    if options.field and options.format == "text":
+        raise Refusal("plain text has no fields. Leave out --field, or give another --format.")
+    reading = options.format, options.field or "text", options.allow_overlap
+    tokens = tokenize_files(options.files, options.val, options.out, options.tokenizer, *reading)
+    print(f"Wrote {tokens['train']:,} training and {tokens['val']:,} validation tokens.")
+    print(f"Train on them with --data {shlex.quote(str(options.out))}")

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeAlias
 from speedrun.data.shards import FINEWEB_FOLDER
 from speedrun.disk import text_checksum, write_whole
 from speedrun.errors import Refusal
-from speedrun.logs.evidence import MANIFEST, WORK_FOLDER, Evidence, gather, some_of
 from speedrun.logs.reading import Run, fingerprint, read_runs
+from speedrun.logs.result import MANIFEST, WORK_FOLDER, Evidence, gather, some_of
 
 ATTEMPT_FORMAT = 3
 SCRIPT, DIFFERENCE, RECIPE_FOLDER = "train_gpt.py", "baseline.diff", "recipe"

@@ -14,8 +14,8 @@ from speedrun.experiments.attempt import Attempt
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
 from speedrun.experiments.sweep import ablations, grid_points, rank_variants, ranking_text, read_variant, variant_folder
-from speedrun.logs.evidence import MANIFEST
 from speedrun.logs.reports import as_json
+from speedrun.logs.result import MANIFEST
 from speedrun.presets import check_ranks
 from speedrun.run.config import Config
 from speedrun.run.machine import choose_device

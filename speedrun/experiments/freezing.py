@@ -17,8 +17,8 @@ from speedrun.data.sources import FineWeb, PythonText, ShardFiles
 from speedrun.disk import checksum_of, write_whole
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import DIFFERENCE, RECIPE_FOLDER, SCRIPT, Attempt
-from speedrun.logs.evidence import MANIFEST
 from speedrun.logs.reading import fingerprint, with_seed
+from speedrun.logs.result import MANIFEST
 from speedrun.presets import BENCHMARK
 from speedrun.run.config import Config
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, gather_whole
-from speedrun.experiments.leaderboard import Leaderboard, Row
-from speedrun.experiments.record import Record, checked_result
+from speedrun.experiments.record import Leaderboard, Record, Row, checked_result
 from speedrun.experiments.sweep import check_rankable, rank_variants, ranking_text
 from speedrun.logs import reports
 from speedrun.logs.reading import read_source

@@ -12,10 +12,9 @@ from matplotlib.figure import Figure
 
 from speedrun.errors import Refusal
 from speedrun.logs import rules
-from speedrun.logs.evidence import gather, without_seed
 from speedrun.logs.reading import Run
 from speedrun.logs.reports import printable
-from speedrun.logs.result import loss_fields
+from speedrun.logs.result import gather, loss_fields, without_seed
 
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 

@@ -24,10 +24,9 @@ from speedrun.data.sources import FineWeb, MadeUpText, assume_fineweb
 from speedrun.disk import check_room
 from speedrun.errors import Diverged, Refusal
 from speedrun.presets import check_ranks
-from speedrun.run.attention import choose_attention
 from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import count_ranks, start_trainer
-from speedrun.run.machine import checkpoint_bytes, choose_device, fitted_to_gpus
+from speedrun.run.machine import checkpoint_bytes, choose_attention, choose_device, fitted_to_gpus
 from speedrun.run.monitor import Monitor
 from speedrun.run.preflight import check_machine, check_supervision, find_fineweb, make_config
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from optimizers import Recipe, load_recipe
-from optimizers.checks import check_run, with_dependants
-from optimizers.engine.phases import with_work_due
+from optimizers.checks import check_run, with_dependants, with_work_due
 from optimizers.recipe import UncheckedRecipe
 from optimizers.settings import apply_changes, sets_length
 from speedrun.bundle.host import Host
@@ -31,10 +30,9 @@ from speedrun.data.sources import (
 )
 from speedrun.errors import Refusal
 from speedrun.presets import BENCHMARK, PRESETS, Preset, check_ranks
-from speedrun.run.attention import asked_for
 from speedrun.run.checkpoints import unchecked_run
 from speedrun.run.config import Config, usual_sizes
-from speedrun.run.machine import check_compiler, check_gpu_generation, choose_device, fitted_to_gpus
+from speedrun.run.machine import asked_for, check_compiler, check_gpu_generation, choose_device, fitted_to_gpus
 
 
 def find_fineweb(steps: int, preset: Preset) -> Dataset:

@@ -23,10 +23,10 @@ from speedrun import RELEASE
 from speedrun.disk import write_whole
 from speedrun.errors import Diverged, Refusal, Stopped
 from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_runs
-from speedrun.run.attention import choose_attention
 from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
 from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import StopRequest
+from speedrun.run.machine import choose_attention
 from speedrun.run.monitor import Monitor, machine_text
 from speedrun.run.tracking import Tracker, matrices_of
 

@@ -19,10 +19,9 @@ from speedrun.bundle.script import write_script
 from speedrun.disk import check_room, locked
 from speedrun.errors import Refusal, brief_errors, stop
 from speedrun.presets import check_ranks
-from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, unchecked_run
+from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, describe_run, unchecked_run
 from speedrun.run.config import Config
 from speedrun.run.doctor import run_trial, trial_config
-from speedrun.run.identity import describe_run
 from speedrun.run.launcher import die_with_launcher, fresh_meeting
 from speedrun.run.machine import gpu_limits_explained
 from speedrun.run.monitor import Monitor, process_group
