@@ -162,6 +162,7 @@ def write_upstream_script(config: "Config", host: Host, has_trials: bool = True,
     settings = optimizer.library.modules["speedrun.settings"] = Module("speedrun.settings", source)
     init = write_hyperparameters(config, host, has_trials)
     linker = Linker(optimizer.library, for_cpu, host.names, host.imports)
+    linker.attributes |= {"step", "zero_grad", "evaluation"}  # for the loop, which the linker does not read
     optimizer.link(linker, init, pinned=init)
     parts = optimizer.parts(linker)
     recipe = f"{parts.stages}\n\n{linker.our_text([settings])}"
