@@ -2,14 +2,16 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from multiprocessing import get_context
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
 from optimizers import RecipeError
 from optimizers.checks import steps_of_every_phase
@@ -17,7 +19,6 @@ from optimizers.settings import differences
 from speedrun import ROOT
 from speedrun.bundle.host import SETUP, Host
 from speedrun.bundle.optimizer import public_variables, written_recipe
-from speedrun.bundle.recipe_file import last_loaded
 from speedrun.bundle.script import write_script
 from speedrun.bundle.toy_runs import Job, Outcome, check_model, run_recipe, run_script
 from speedrun.bundle.upstream import write_upstream_script
@@ -71,10 +72,10 @@ def check_agreement(recipe: Outcome, script: Outcome, again: Outcome | None) -> 
             )
 
 
-def examine(job: Job, start: Any) -> tuple[Outcome, bool]:
-    """The outcome of the check of the model, and whether the run can be resumed. `start` runs a job as a future."""
-    script, recipe, model = (start(work, job) for work in (run_script, run_recipe, check_model))
-    script, recipe, model = script.result(), recipe.result(), model.result()
+def examine(job: Job, start: "type[Done | Forked]") -> tuple[Outcome, bool]:
+    """The outcome of the check of the model, and whether the run can be resumed."""
+    started = [start(work, job) for work in (run_script, run_recipe, check_model)]
+    script, recipe, model = [one.result() for one in started]
     for outcome in (script, model):
         check_loads(outcome, job)
     if job.is_unchecked:
@@ -92,27 +93,70 @@ def examine(job: Job, start: Any) -> tuple[Outcome, bool]:
 class Done:
     """A job that has run in this process."""
 
-    def __init__(self, work: Any, job: Job) -> None:
+    def __init__(self, work: Callable[[Job], Outcome], job: Job) -> None:
         self.outcome = work(job)
 
     def result(self) -> Outcome:
         return self.outcome
 
 
-def examine_apart(job: Job, secrets: set[str]) -> tuple[Outcome, bool]:
-    """A user's code can change anything in its process, so each job gets a new one, forked from one that has torch."""
-    variables = {name: value for name, value in os.environ.items() if name != "RANK"}
-    variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)]), "OMP_NUM_THREADS": "1"}
-    with TemporaryDirectory() as folder:
-        (path := Path(folder, "job")).write_bytes(pickle.dumps(replace(job, secrets=secrets)))
-        command = [sys.executable, "-P", "-m", __name__, str(path)]
-        done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise Refusal(f"the recipe ended its process while it was tried on a toy model: {cause}")
-        if isinstance(result := pickle.loads(path.read_bytes()), Exception):
-            raise result
-        return result
+class Forked:
+    """A job in a process of its own, since a user's code can change anything in one."""
+
+    def __init__(self, work: Callable[[Job], Outcome], job: Job) -> None:
+        reading, writing = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                with os.fdopen(writing, "wb") as pipe:
+                    pickle.dump(work(job), pipe)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.close(writing)
+        self.pid, self.pipe = pid, os.fdopen(reading, "rb")
+
+    def result(self) -> Outcome:
+        with self.pipe:
+            answer = self.pipe.read()
+        os.waitpid(self.pid, 0)
+        return pickle.loads(answer) if answer else Outcome(load_error="it ended its process")
+
+
+class Examiner:
+    """A process that has imported torch and no recipe, and forks the jobs. It is started when it is first needed."""
+
+    shared: ClassVar["Examiner | None"] = None
+
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def examine(self, job: Job) -> tuple[Outcome, bool]:
+        if self.process is None:
+            variables = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+            command = [sys.executable, "-P", "-m", __name__]
+            self.process = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.process.stdin is not None and self.process.stdout is not None
+        pickle.dump((job, Path.cwd(), dict(os.environ), sys.path), self.process.stdin)
+        self.process.stdin.flush()
+        if isinstance(answer := pickle.load(self.process.stdout), Exception):
+            raise answer
+        return answer
+
+
+@contextmanager
+def one_examiner() -> Iterator[Examiner]:
+    """All the checks within this block share one, which saves importing torch for each."""
+    if Examiner.shared is not None:
+        yield Examiner.shared
+        return
+    Examiner.shared = examiner = Examiner()
+    try:
+        yield examiner
+    finally:
+        Examiner.shared = None
+        if examiner.process is not None:
+            with examiner.process:
+                examiner.process.kill()
 
 
 def check_script(
@@ -123,9 +167,7 @@ def check_script(
     if host is None:
         text = write_script(on_cpu, trainer_file)
     else:  # its definitions, with no Setup to run them
-        text = write_upstream_script(config, host, for_cpu=True).rpartition(host.lines[host.sections[SETUP].start - 2])[
-            0
-        ]
+        text = write_upstream_script(config, host, for_cpu=True).rpartition(host.lines[host.sections[SETUP][0] - 2])[0]
     job = Job(
         text=text,
         is_hosted=host is not None,
@@ -134,14 +176,16 @@ def check_script(
         recipe_path=file.path if file else None,
         changes=pickle.dumps(differences(written_recipe(config), config.recipe)),
         variables=set(public_variables(file)) if file else set(),
+        secrets=file.variables.keys() - public_variables(file).keys() if file else set(),
         sizes=config.model_sizes,
         steps=config.steps,
         visits=steps_of_every_phase(config.recipe, config.steps),
         has_library_init=getattr(config.recipe.init, "__module__", "") == "optimizers.inits",
         is_unchecked=is_unchecked,
     )
-    secrets = file.variables.keys() - job.variables if file else set()
-    model, is_resumable = examine_apart(job, secrets) if last_loaded else examine(job, Done)
+    with one_examiner() as examiner:
+        # Once a recipe file has run in this process, even a built-in recipe may not be what it was.
+        model, is_resumable = examiner.examine(job) if file or examiner.process else examine(job, Done)
     if host is not None and not model.keeps_model:
         raise Refusal(
             "the recipe's init changes more than the values of the weights, or the recipe replaces part of torch.\n"
@@ -151,18 +195,23 @@ def check_script(
 
 
 def main() -> None:
-    pools = []
-
-    def start(work: Any, job: Job) -> Any:
-        pools.append(pool := ProcessPoolExecutor(1, get_context("fork")))
-        return pool.submit(work, job)
-
-    path = Path(sys.argv.pop())
-    try:
-        result: object = examine(pickle.loads(path.read_bytes()), start)
-    except (Refusal, RecipeError) as error:
-        result = error
-    path.write_bytes(pickle.dumps(result))
+    """The examiner's process. What the user's code prints goes nowhere, since it has been printed once already."""
+    jobs, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    warnings.simplefilter("ignore")
+    for stream in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    while jobs.peek():
+        job, folder, variables, sys.path[:] = pickle.load(jobs)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(variables)
+        try:
+            answer: object = examine(job, Forked)
+        except (Refusal, RecipeError) as error:
+            answer = error
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def is_call(node: ast.AST, function: str) -> bool:
 
 
 class Host:
-    """Lines are counted from 0. A section's range begins after its banner and ends before the next."""
+    """Lines are counted from 0. A section is given by its first line after the banner, and the next banner's first."""
 
     def __init__(self, clone: Path) -> None:
         self.clone, self.path = clone, clone / BASELINE
@@ -52,11 +52,11 @@ class Host:
         if (titles := [banner[2] for banner in banners]) != SECTIONS:
             raise self.changed(f"its sections are {titles}, not {SECTIONS}")
         tops = [self.source.count("\n", 0, banner.start()) for banner in banners] + [len(self.lines)]
-        self.sections = {title: range(tops[at] + 3, tops[at + 1]) for at, title in enumerate(SECTIONS)}
+        self.sections = {title: (tops[at] + 3, tops[at + 1]) for at, title in enumerate(SECTIONS)}
         self.indent = banners[SECTIONS.index(INIT)][1]
 
     def nodes(self, section: str, kind: type[Node]) -> Iterator[Node]:
-        lines = self.sections[section]
+        lines = range(*self.sections[section])
         found = (node for node in ast.walk(self.module.tree) if isinstance(node, kind))
         return (node for node in found if getattr(node, "lineno", 0) - 1 in lines)
 
@@ -66,7 +66,7 @@ class Host:
         return found[0]
 
     def find_loop(self) -> None:
-        last = self.sections[TRAINING].start
+        last = self.sections[TRAINING][0]
         self.one(SETUP, ast.For, "loop over the trials", lambda loop: loop.lineno < last < last_line(loop))
         self.new_model = self.one(SETUP, ast.Call, "call of GPT", lambda call: ast.unparse(call.func) == "GPT")
         self.to_eval, self.to_train, hparams, zero_grad = (
@@ -102,7 +102,7 @@ class Host:
             raise self.changed("the loop that sums the gradients does more than that")
 
     def is_open(self, node: Any) -> bool:
-        return any(node.lineno - 1 in self.sections[title] for title in (OPTIMIZER, INIT))
+        return any(node.lineno - 1 in range(*self.sections[title]) for title in (OPTIMIZER, INIT))
 
     def check_names(self) -> None:
         """The rest of the script may take nothing from the open sections but what ours give it too."""

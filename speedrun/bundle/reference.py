@@ -63,7 +63,7 @@ def fixed_problem(vocab_size: int, num_layers: int, width: int) -> tuple[dict[st
         drawn = torch.rand(shape, generator=generator, dtype=torch.float32).sub_(0.5).mul_(2 * size)
         weights[name] = drawn.add_(1) if name.endswith("gains") else drawn
     tokens = torch.randint(vocab_size, (2, 33), generator=generator)
-    return weights, tokens[:, :-1], tokens[:, 1:]
+    return weights, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
 
 def is_torch_unpatched() -> bool:

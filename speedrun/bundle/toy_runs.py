@@ -47,7 +47,7 @@ class Job:
     visits: list[int]  # the steps to take
     has_library_init: bool
     is_unchecked: bool
-    secrets: set[str] = field(default_factory=set)  # variables that the script must do without
+    secrets: set[str]  # variables that the script must do without
     checkpoint: bytes | None = None
 
 

@@ -124,14 +124,14 @@ def write_hyperparameters(config: "Config", host: Host, has_trials: bool) -> Mod
     return Module("speedrun.hyperparameters", source)
 
 
-def edits_of_the_loop(config: "Config", host: Host) -> dict[range, str]:
-    """The few lines that change outside the open sections. Each says why."""
+def edits_of_the_loop(config: "Config", host: Host) -> dict[tuple[int, int], str]:
+    """The few lines that change outside the open sections, by the lines that they replace. Each says why."""
 
-    def lines(node: ast.stmt) -> range:
-        return range(node.lineno - 1, last_line(node))
+    def lines(node: ast.stmt) -> tuple[int, int]:
+        return node.lineno - 1, last_line(node)
 
-    def after(node: ast.stmt) -> range:
-        return range(last_line(node), last_line(node))
+    def after(node: ast.stmt) -> tuple[int, int]:
+        return last_line(node), last_line(node)
 
     gone = host.grad_sum if len(getattr(host.grad_loop, "body", ())) > 1 else host.grad_loop
     edits = {
@@ -141,7 +141,7 @@ def edits_of_the_loop(config: "Config", host: Host) -> dict[range, str]:
         node = host.validation
         test = Text(host.source).read(*Text(host.source).span(node.test))
         why = "the scored step, and those near it"
-        edits[range(node.lineno - 1, last_line(node.test))] = (
+        edits[node.lineno - 1, last_line(node.test)] = (
             f"{' ' * node.col_offset}if {host.step} in also_validated or ({test}):  # {why}\n"
         )
     if Evaluating in extensions_for(config.recipe):
@@ -177,10 +177,10 @@ def write_upstream_script(config: "Config", host: Host, has_trials: bool = True,
     edits[host.sections[INIT]] = "\n" + textwrap.indent(linker.whole_text(init), host.indent) + "\n\n\n"
     if future := linker.future_imports():
         top = next(node.lineno - 1 for node in host.module.import_nodes)
-        edits[range(top, top)] = "".join(f"{line}  # for the recipe file; it must come first\n" for line in future)
+        edits[top, top] = "".join(f"{line}  # for the recipe file; it must come first\n" for line in future)
     lines = list(host.lines)
-    for place in sorted(edits, key=lambda place: -place.start):
-        lines[place.start : place.stop] = [edits[place]]
+    for (first, end), text in sorted(edits.items(), reverse=True):
+        lines[first:end] = [text]
     return "".join(lines)
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from optimizers.settings import list_entries
+from speedrun.bundle.checks import one_examiner
 from speedrun.bundle.host import Host
 from speedrun.disk import locked
 from speedrun.errors import Refusal
@@ -93,6 +94,7 @@ def attempt(options: Namespace) -> int:
     return status
 
 
+@one_examiner()
 def sweep(options: Namespace) -> int:
     points, drafts = grid_points(options.grid), dict[object, Draft]()
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):

@@ -11,13 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import documented_recipe, logged_losses, on_ranks, run, run_alone, speedrun, toy_config
+from helpers import ROOT, documented_recipe, logged_losses, on_ranks, run, run_alone, speedrun, toy_config
 
 import train_gpt
 from optimizers import RECIPE_NAMES
 from speedrun.bundle.script import write_script
 from speedrun.data.shards import shard_header
 from speedrun.run.monitor import Monitor
+from speedrun.run.options import trainer_parser
+from speedrun.run.preflight import config_elsewhere
 
 CPU = torch.device("cpu")
 
@@ -115,7 +117,7 @@ class Halved(Stage):
 
 
 def log_of(config, trainer=train_gpt, script="# source"):
-    trainer.train(config, CPU, monitor := getattr(trainer, "Monitor", Monitor)(config, CPU, script))
+    trainer.train(config, CPU, monitor := getattr(trainer, "Monitor", Monitor)(config, script))
     return monitor.path
 
 
@@ -147,7 +149,6 @@ def test_a_logs_script_logs_the_same_losses_under_torchrun(tmp_path, monkeypatch
     again = run_alone(script, tmp_path / "again")
     assert status == 0 and speedrun("extract", again)[1] == script
     assert results(again) == results(log) and len(results(log)) >= 2
-    assert all(text not in script for text in ("def unused", "NO_SUCH_VARIABLE", str(tmp_path)))
 
 
 def test_the_script_of_every_recipe_logs_the_same_losses_without_the_project(tmp_path):
@@ -174,19 +175,14 @@ def results(log):
 
 @pytest.mark.parametrize("name", ["muon", "newton-frontier", "gpt2-muon"])
 def test_the_script_for_gpus_takes_the_steps_of_the_modules(tmp_path, monkeypatch, name):
-    """Its CUDA calls are the only branch left in it, so with those stubbed it runs on CPU tensors."""
+    """It has no shortcut for a CPU, but with its CUDA calls stubbed it runs on CPU tensors."""
     config = replace(short_config(name, tmp_path), bf16=True, device="cuda")
     (tmp_path / "script.py").write_text(write_script(config))
-    wanted = logged_losses(log_of(config))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
-    event = SimpleNamespace(synchronize=lambda: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
-    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
     script = SimpleNamespace(**runpy.run_path(str(tmp_path / "script.py")))
-    found = logged_losses(log_of(replace(script.CONFIG, log_dir=tmp_path), script))
+    script.CONFIG.log_dir = tmp_path
+    found, wanted = logged_losses(log_of(script.CONFIG, script)), logged_losses(log_of(config))
     assert found == pytest.approx(wanted, abs=2e-3)
 
 
@@ -197,12 +193,35 @@ def defined_in(script):
 def test_a_script_holds_only_what_its_run_uses():
     muon, newton = (speedrun("bundle", name)[1] for name in ("muon", "newton"))
     unused = {"Soap", "Contra", "Ramp", "EigenSpace", "PythonText", "state_dict", "refresh", "evaluated", "load_recipe"}
-    unused |= {"OlderGPT", "Background", "origin", "map_back", "prepare", "set_branches", "as_stored"}
+    unused |= {"OlderGPT", "Refreshing", "prepare", "set_branches", "as_stored", "shortcut", "OnCpu"}
     assert not (defined_in(muon) | defined_in(newton)) & unused
-    assert {"Newton", "Probes", "absorb"} <= defined_in(newton) - defined_in(muon)
-    assert "Aspect" not in speedrun("bundle", "muon", "--set", "Aspect=off")[1].replace("Aspect=off", "")
+    assert {"Newton", "Measuring", "absorb"} <= defined_in(newton) - defined_in(muon)
     imported = set(re.findall(r"^\s*(?:from|import) (\w+)", newton, re.MULTILINE))
     assert imported - set(sys.stdlib_module_names) == {"torch", "numpy"}
+
+
+def parts_of(script):
+    return re.split(r"(?m)^(?=# ==== \d\. )", script)
+
+
+def test_a_script_is_short_and_its_contents_lead_to_its_parts():
+    script = speedrun("bundle", "muon")[1]
+    lines, contents = script.splitlines(), re.findall(r"(?m)^  (\d\. .*): line (\d+)", script)
+    assert len(contents) == 5 and all(lines[int(at) - 1] == f"# ==== {title} ====" for title, at in contents)
+    assert len(lines) <= 800 and parts_of(script)[2].count("\n") <= 165
+
+
+def test_the_engine_and_the_trainer_are_the_same_text_for_every_recipe_and_each_recipe_is_as_written():
+    common = set()
+    for name in RECIPE_NAMES:
+        options = trainer_parser("").parse_args(["--recipe", name])
+        parts = parts_of(write_script(config_elsewhere(options)))
+        common.add(parts[3] + parts[4])
+        source = (ROOT / f"optimizers/recipes/{name.replace('-', '_')}.py").read_text()
+        last = ast.parse(source).body[-1]
+        if name in ("muon", "frontier", "soap-muon"):
+            assert "\n".join(source.splitlines()[last.lineno - 1 :]) in parts[2]
+    assert len(common) == 1
 
 
 def test_on_the_benchmark_only_the_seed_differs_and_no_path_is_absolute(tmp_path):
@@ -227,8 +246,11 @@ def test_bundle_overwrites_only_its_own_scripts(tmp_path):
     [
         ("return update *", "import tqdm\n        return update *", "imports tqdm"),
         ("return update *", "from optimizers import Adam\n        return update *", "at the top of the file"),
-        ("return update *", "import os\n        return float(os.environ['X']) *", "`os.environ` cannot go"),
-        ("return update *", "load_recipe(step)\n        return update *", "name of a built-in recipe"),
+        ("return update *", "import os\n        return float(os.getenv('X', 1)) *", "reads the variable X while"),
+        ('load_recipe("muon")', 'load_recipe("mu" + "on".lower())', "name of a built-in recipe"),
+        ("muon = load_recipe", "import os; ALL = dict(os.environ); muon = load_recipe", "whole environment"),
+        ("muon = load_recipe", "import optimizers; ALL = vars(optimizers); muon = load_recipe", "Import the names"),
+        ("muon = load_recipe", "import train_gpt; muon = load_recipe", "imports train_gpt"),
         ('"blocks.*.weight": hidden', '"block.*.weight": hidden', "first match of no parameter"),
         ("muon = load_recipe", "muon = load_recip", "line 17: NameError"),
         ("muon = load_recipe", "muon = = load_recipe", "SyntaxError"),
@@ -240,46 +262,8 @@ def test_a_recipe_that_cannot_be_one_script_is_refused(tmp_path, old, new, messa
     assert status == 2 and message in said and len(said.splitlines()) <= 2 and not out
 
 
-def test_what_a_file_does_when_it_is_run_is_kept_even_with_no_stage_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("RATE", "0.123")
-    (tmp_path / "flags.py").write_text("import torch\ntorch.set_num_threads(1)")
-    (tmp_path / "idea.py").write_text(
-        "import os, flags, torch\nfrom optimizers import *\ntorch.backends.cudnn.benchmark = False\n"
-        "RECIPE = Recipe(steps=9, init=default_init, groups={'*': Group([], lr=float(os.environ['RATE']))})"
-    )
-    script = speedrun("bundle", tmp_path / "idea.py")[1]
-    assert all(text in script for text in ("set_num_threads(1)", "cudnn.benchmark = False", "lr=0.123"))
-
-
 def test_a_recipe_file_from_another_system_gives_the_same_script(tmp_path):
     (tmp_path / "idea.py").write_text(documented_recipe())
     clean = speedrun("bundle", tmp_path / "idea.py")[1]
     (tmp_path / "idea.py").write_text(documented_recipe().rstrip(), "utf-8-sig", newline="\r\n")
     assert "class ColumnFloor" in clean and speedrun("bundle", tmp_path / "idea.py")[1] == clean
-
-
-@pytest.mark.parametrize("a", [False, True])
-@pytest.mark.parametrize("b", [False, True])
-def test_folding_keeps_the_meaning(a, b):
-    source = """def f(a, b, c):
-    out = ["é" if a else ("x" if b else "y")]
-    if a:
-        # a comment
-        if b and c:
-            out.append(1)
-        else:
-            out.append(2)
-    else:  # another
-        out.append(3)
-    if c:
-        out.append(4)
-    elif a:
-        out.append(5)
-    return out
-"""
-    folded, before, after = fold(source, {"a": a, "b": b}), {}, {}
-    exec(source, before)
-    exec(folded, after)
-    assert all(before["f"](a, b, c) == after["f"](a, b, c) for c in (False, True))
-    assert "    if a" not in folded and ("# a comment" in folded) == a

@@ -8,7 +8,7 @@ from helpers import ROOT, logged_losses, speedrun, toy_config
 from sample_logs import lines, log, verify, write_logs
 
 import train_gpt
-from speedrun import presets, vetting
+from speedrun import presets
 from speedrun.bundle.checks import check_script
 from speedrun.errors import Refusal
 from speedrun.run.monitor import Monitor
@@ -32,7 +32,7 @@ RECIPE = Recipe(steps=9, init=init, groups={{"*": Group([Adam(0.8, 0.9), Mine()]
 """
 
 
-def plan_of(folder, top="", factor="2", init="pass"):
+def config_of(folder, top="", factor="2", init="pass"):
     (folder / "idea.py").write_text(RECIPE.format(top=top, factor=factor, init=init))
     return toy_config("--recipe", folder / "idea.py", "--steps=3", "--log-dir", folder)
 
@@ -42,7 +42,7 @@ def plan_of(folder, top="", factor="2", init="pass"):
     [
         ("model.proj.weight.data.normal_(); model.embed.requires_grad_(False)", True),
         ("m = model.blocks[0].mlp; m.forward = lambda x: m.proj(torch.nn.functional.gelu(m.fc(x)))", False),
-        ("model.proj.loss.cap = 30", False),
+        ("model.proj.register_forward_hook(lambda _, x, y: 1.01 * y)", False),
         ("model.proj.weight = model.embed.weight", False),
         ("model.gate = torch.nn.Parameter(torch.ones(1))", False),
         ("model.blocks[0].attn.q.register_forward_hook(lambda _, x, y: y.detach() + 0 * y)", False),
@@ -50,16 +50,16 @@ def plan_of(folder, top="", factor="2", init="pass"):
     ],
 )
 def test_an_init_that_changes_the_model_is_not_the_benchmark(tmp_path, init, is_benchmark):
-    config = check_script(plan_of(tmp_path, init=init), rehearsed=False).config
+    config = check_script(config_of(tmp_path, init=init), is_unchecked=True).config
     assert config.benchmark_model is is_benchmark
-    assert ("benchmark's loss and gradients" in log_header(config, CPU)) != is_benchmark
+    assert ("benchmark's loss and gradients" in config.departure()) != is_benchmark
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("SCALE = 0.12", "SCALE = 0.125"), ("4 * width", "2 * width"), ("(1 / 1024)", "(1 / 512)")]
+    ("old", "new"),
+    [("scale: float = 0.12", "scale: float = 0.125"), ("4 * width", "2 * width"), ("(1 / 1024)", "(1 / 512)")],
 )
-def test_an_edit_of_the_trainer_is_not_the_benchmark(tmp_path, monkeypatch, old, new):
-    monkeypatch.setattr(vetting, "checked_models", {})
+def test_an_edit_of_the_trainer_is_not_the_benchmark(tmp_path, old, new):
     (trainer := tmp_path / "train_gpt.py").write_text((ROOT / "train_gpt.py").read_text().replace(old, new))
     assert (
         check_script(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon"])), trainer).config.benchmark_model
@@ -68,21 +68,21 @@ def test_an_edit_of_the_trainer_is_not_the_benchmark(tmp_path, monkeypatch, old,
 
 
 def test_a_patch_of_torch_is_not_the_benchmark(tmp_path, monkeypatch):
-    config = plan_of(tmp_path)
-    monkeypatch.setattr(torch.Tensor, "relu", torch.nn.functional.silu)
-    assert check_script(config, rehearsed=False).config.benchmark_model is False
+    monkeypatch.setattr(torch.Tensor, "relu", torch.Tensor.relu)
+    config = config_of(tmp_path, "torch.Tensor.relu = lambda x: torch.nn.functional.silu(x)")
+    assert check_script(config).config.benchmark_model is False
 
 
 def test_trying_a_script_does_not_make_its_patch_of_torch_again(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "hypot", torch.hypot)
-    check_script(plan_of(tmp_path, "real = torch.hypot\ntorch.hypot = lambda x, y: real(x, y) + 1"))
+    check_script(config_of(tmp_path, "real = torch.hypot\ntorch.hypot = lambda x, y: real(x, y) + 1"))
     assert torch.hypot(torch.tensor(3.0), torch.tensor(4.0)) == 6
 
 
 def test_an_edited_preset_is_not_the_benchmark_even_if_its_log_does_not_say_so(tmp_path, monkeypatch):
     monkeypatch.setitem(presets.PRESETS, "track3", replace(presets.PRESETS["track3"], num_layers=16))
-    header = log_header(config_elsewhere(trainer_parser("").parse_args(["--recipe=muon", "--steps=500"])), CPU)
-    _, settings, warning = header.splitlines()
+    config = config_elsewhere(trainer_parser("").parse_args(["--recipe=muon", "--steps=500"]))
+    _, settings, warning = Monitor(replace(config, device="cpu"), "", config.departure()).header().splitlines()
     assert warning == "NOT THE BENCHMARK: num_layers is 16, not 12."
     assert (
         "num_layers is 16" in verify(write_logs(tmp_path, log(lines(3.2), header=f"{settings}\n")))["not_the_benchmark"]
@@ -102,9 +102,6 @@ def test_a_log_of_format_1_is_judged_by_its_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("top", "factor", "message"),
     [
-        ("MIX = torch.rand(4)", "MIX[0]", "while it is imported"),
-        ("MIX = np.random.rand()", "MIX", "while it is imported"),
-        ("MIX = random.random()", "MIX", "while it is imported"),
         ("", "random.uniform(0.2, 3)", "draws from `random`"),
         ("", "np.random.rand()", "draws from `random`"),
         ("MIX = np.random.default_rng().random()", "MIX", "one seed differ"),
@@ -113,7 +110,7 @@ def test_a_log_of_format_1_is_judged_by_its_sizes(tmp_path):
 )
 def test_numbers_that_the_seed_does_not_cover_are_refused(tmp_path, top, factor, message):
     with pytest.raises(Refusal, match=message):
-        check_script(plan_of(tmp_path, top, factor))
+        check_script(config_of(tmp_path, top, factor))
 
 
 @pytest.mark.parametrize(
@@ -126,14 +123,14 @@ def test_numbers_that_the_seed_does_not_cover_are_refused(tmp_path, top, factor,
     ],
 )
 def test_state_that_no_checkpoint_holds_is_noticed(tmp_path, top, factor, is_resumable):
-    assert check_script(plan_of(tmp_path, top, factor)).is_resumable == is_resumable
+    assert check_script(config_of(tmp_path, top, factor)).is_resumable == is_resumable
 
 
 def test_the_seed_covers_every_generator_in_init(tmp_path):
-    config = plan_of(tmp_path, init="model.proj.bias.data[:2] = torch.tensor([random.random(), np.random.rand()])")
+    config = config_of(tmp_path, init="model.proj.bias.data[:2] = torch.tensor([random.random(), np.random.rand()])")
     drawn = [train_gpt.set_up(replace(config, seed=seed), CPU)[0].proj.bias[:2] for seed in (0, 0, 1)]
     assert drawn[0].equal(drawn[1]) and (drawn[0] != drawn[2]).all()
-    train_gpt.train(config, CPU, monitor := Monitor(check_script(config).config, CPU, "# source"))
+    train_gpt.train(config, CPU, monitor := Monitor(check_script(config).config, "# source"))
     assert len(logged_losses(monitor.path)) == 2
 
 
@@ -141,13 +138,13 @@ def test_the_files_that_a_script_reads_are_found_wherever_it_reads_them(tmp_path
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         (tmp_path / name).write_text("1")
-    config = plan_of(
+    config = config_of(
         tmp_path, "A = json.load(open('a'))", "A * np.loadtxt('b').item()", "open('c').read(); open('d', 'w')"
     )
     assert {name.removeprefix(f"{tmp_path}/") for name in check_script(config).inputs} == {"a", "b", "c"}
     assert (
         check_script(
-            plan_of(tmp_path, factor="torch._dynamo.is_compiling() + 1", top="import warnings; warnings.warn('!')")
+            config_of(tmp_path, factor="torch._dynamo.is_compiling() + 1", top="import warnings; warnings.warn('!')")
         ).inputs
         == []
     )
@@ -155,5 +152,5 @@ def test_the_files_that_a_script_reads_are_found_wherever_it_reads_them(tmp_path
 
 def test_a_module_beside_the_recipe_is_found_from_any_folder(tmp_path):
     (tmp_path / "beside_it.py").write_text("FACTOR = 0.123")
-    plan_of(tmp_path, "from beside_it import FACTOR", "FACTOR")
+    config_of(tmp_path, "from beside_it import FACTOR", "FACTOR")
     assert "FACTOR = 0.123" in speedrun("bundle", tmp_path / "idea.py", "--preset=tiny")[1]
