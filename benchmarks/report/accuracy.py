@@ -17,7 +17,7 @@ from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
 from optimizers.engine.extensions import Refreshing, extensions_for
 from optimizers.engine.optimizer import compiled_by_shape
 from optimizers.stages.covariance import input_sums
-from optimizers.torch_optim.batch import direct
+from optimizers.torch_optim.stacks import direct
 from speedrun.bundle.reference import plain_loss
 
 

@@ -7,7 +7,7 @@ counts exactly when it is backpropagated: once, and never in validation.
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,24 +28,29 @@ def input_sums(inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class SumsInBackward(torch.autograd.Function):
-    """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number."""
+    """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number.
+
+    A `cache`, if given, is called in place of `input_sums`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor, cache: Any) -> Tensor:
         ctx.save_for_backward(inputs, products)
+        ctx.cache = cache
         return inputs.view_as(inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs, products = ctx.saved_tensors
-        return grad, *input_sums(inputs, products)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        sums = input_sums if ctx.cache is None else ctx.cache
+        products, tokens = sums(*ctx.saved_tensors)
+        return grad, products, tokens, None
 
 
 class InputTap:
     """The forward pre-hook of one layer."""
 
     def __init__(self, weight: Tensor, blocks: int, width: int) -> None:
-        zero = weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
+        zero = torch.zeros((), dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
         self.products = zero.expand(blocks, width, width).requires_grad_()
         self.tokens = zero.clone().requires_grad_()
         self.armed = False
@@ -54,10 +59,20 @@ class InputTap:
         self.armed = armed
         self.products.grad = self.tokens.grad = None
 
+    def is_measuring(self) -> bool:
+        return torch.is_grad_enabled() and self.armed
+
     def hook(self, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        if torch.is_grad_enabled() and self.armed:
-            return SumsInBackward.apply(args[0], self.products, self.tokens)
-        return None
+        return SumsInBackward.apply(args[0], self.products, self.tokens, None) if self.is_measuring() else None
+
+
+def sum_taps(taps: Iterable[InputTap], all_reduce: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Each tap's Σ zzᵀ, and each tap's number of tokens, summed over the ranks in one call."""
+    dummies = [dummy for tap in taps for dummy in (tap.products, tap.tokens)]
+    own = [dummy if dummy.grad is None else dummy.grad for dummy in dummies]  # a dummy is all zeros
+    flat = all_reduce(torch.cat([part.reshape(-1) for part in own])).split([part.numel() for part in own])
+    sums = [summed.view(part.shape) for summed, part in zip(flat, own, strict=True)]
+    return sums[::2], sums[1::2]
 
 
 def input_reader(layers: Mapping[str, nn.Module], path: str) -> nn.Module:
@@ -96,12 +111,9 @@ class CovarianceProbe:
             tap.arm(armed)
 
     def collect(self, trained: set[str]) -> dict[str, Tensor]:
-        dummies = [dummy for tap in self.taps.values() for dummy in (tap.products, tap.tokens)]
-        own = [dummy if dummy.grad is None else dummy.grad for dummy in dummies]
-        flat = sum_over_ranks(torch.cat([part.reshape(-1) for part in own])).split([part.numel() for part in own])
-        sums = [summed.view(part.shape) for summed, part in zip(flat, own, strict=True)]
-        products = dict(zip(self.taps, sums[::2], strict=True))
-        tokens = dict(zip(self.taps, torch.stack(sums[1::2]).tolist(), strict=True))
+        sums, counts = sum_taps(self.taps.values(), sum_over_ranks)
+        products = dict(zip(self.taps, sums, strict=True))
+        tokens = dict(zip(self.taps, torch.stack(counts).tolist(), strict=True))
         for name, layer in self.layers.items():
             if name in trained and not tokens[layer]:
                 raise no_inputs_seen(name)

@@ -15,10 +15,10 @@ from optimizers.stages.newton_schulz import Iteration
 from optimizers.stages.sizes import Aspect, Decay, RootWidth, Scale
 
 GROUP_FORMAT = 1
-ADAMW = ("weight_decay", "betas", "eps")
-MOST_ADAMW_LR = 1e-3
-# These may change on every step, and nothing is planned or compiled again.
-DIALS = ("lr", "momentum", "weight_decay", "betas", "contra", "soft")
+ADAMW_KEYS = ("weight_decay", "betas", "eps")
+MAX_ADAMW_LR = 1e-3
+# A scheduler may change these on every step. Nothing is planned or compiled again.
+SCHEDULED_KEYS = ("lr", "momentum", "weight_decay", "betas", "contra", "soft")
 SIZES: dict[str | None, list[Stage]] = {
     None: [Aspect()],
     "original": [Aspect()],
@@ -27,7 +27,7 @@ SIZES: dict[str | None, list[Stage]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Dial(Schedule):
+class GroupSetting(Schedule):
     """A setting that is read from its group on each step, since a scheduler may have changed it."""
 
     group: Mapping[str, Any]
@@ -50,10 +50,11 @@ def check_group(group: Mapping[str, Any]) -> None:
     for key in ("lr", "weight_decay", "eps"):
         check_range(key, group[key])
     check_range("momentum", group["momentum"], below=1)
-    if group["adamw"] and len(group["betas"]) != 2:
-        raise RecipeError(f"betas must be two numbers, not {group['betas']!r}")
-    for beta in group["betas"] if group["adamw"] else ():
-        check_range("each of betas", beta, below=1)
+    if group["adamw"]:
+        if len(group["betas"]) != 2:
+            raise RecipeError(f"betas must be two numbers, not {group['betas']!r}")
+        for beta in group["betas"]:
+            check_range("each of betas", beta, below=1)
     if group["adjust_lr_fn"] not in SIZES:
         raise RecipeError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {group['adjust_lr_fn']!r}")
 
@@ -67,18 +68,18 @@ def iteration_of(group: Mapping[str, Any]) -> Iteration:
 
 
 def adamw_stages(group: Mapping[str, Any]) -> Group:
-    adam = Adam(Dial(group, "betas", 0), Dial(group, "betas", 1), group["eps"], wide=True)
-    return Group([adam, Decay(Dial(group, "weight_decay"))], Dial(group, "lr"))
+    adam = Adam(GroupSetting(group, "betas", 0), GroupSetting(group, "betas", 1), group["eps"], wide=True)
+    return Group([adam, Decay(GroupSetting(group, "weight_decay"))], GroupSetting(group, "lr"))
 
 
 def matrix_stages(group: Mapping[str, Any], spectrum: Stage) -> Group:
-    momentum = (Nesterov if group["nesterov"] else Momentum)(Dial(group, "momentum"))
-    stages = [momentum, spectrum, *SIZES[group["adjust_lr_fn"]], Decay(Dial(group, "weight_decay"))]
-    return Group(stages, Dial(group, "lr"))
+    momentum = (Nesterov if group["nesterov"] else Momentum)(GroupSetting(group, "momentum"))
+    stages = [momentum, spectrum, *SIZES[group["adjust_lr_fn"]], Decay(GroupSetting(group, "weight_decay"))]
+    return Group(stages, GroupSetting(group, "lr"))
 
 
-def outline(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[object]:
-    """All that a plan rests on, to be compared with that of the step before."""
+def groups_signature(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[object]:
+    """All that a `StepPlan` depends on. When it changes, the plan is made again."""
     return [
         (
             id(group),
@@ -87,3 +88,12 @@ def outline(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[ob
         )
         for group in groups
     ]
+
+
+def merged_group(group: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that the saved group lacks, as one of `torch.optim.Muon` does, stay as they are."""
+    if saved.get("format", GROUP_FORMAT) != GROUP_FORMAT:
+        raise RecipeError(f"the saved state has format {saved['format']}; this release reads {GROUP_FORMAT}")
+    if saved.get("adamw", "betas" in saved) != group["adamw"] or len(saved["params"]) != len(group["params"]):
+        raise RecipeError("the saved state is of another model, or of other routes: its parameter groups differ")
+    return {**group, "step": 0, **saved}

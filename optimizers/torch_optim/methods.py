@@ -11,14 +11,14 @@ from optimizers.schedules import Clock, Ramp, Schedule
 from optimizers.stage import RecipeError, Stage, check_choice, check_counts
 from optimizers.stages.newton_schulz import NS5, NS12
 from optimizers.stages.spectral import Curve, IteratedPower, Mixture, Power, fit_weights, misfit, power_weights
-from optimizers.torch_optim.base import Parameters, SpectralOptimizer
-from optimizers.torch_optim.groups import Dial, iteration_of
+from optimizers.torch_optim.groups import GroupSetting, iteration_of
+from optimizers.torch_optim.optimizer import Parameters, SpectralOptimizer
 
-USUAL_POWER = 0.1
-NOTABLE_MISFIT = 0.01
+DEFAULT_POWER = 0.1
+MISFIT_TO_WARN_OF = 0.01
 
 
-def check_share(name: str, value: float) -> None:
+def check_fraction(name: str, value: float) -> None:
     if not 0 < value <= 1:
         raise RecipeError(f"{name} must be above 0 and at most 1, not {value!r}")
 
@@ -69,8 +69,8 @@ class ContraMuon(SpectralOptimizer):
 
     def spectrum(self, group: Mapping[str, Any]) -> Stage:
         if group["contra"] or not group["step"]:  # a scheduler may have faded it to 0
-            check_share("contra", group["contra"])
-        return mixture(group, contra=Dial(group, "contra"))
+            check_fraction("contra", group["contra"])
+        return mixture(group, contra=GroupSetting(group, "contra"))
 
 
 def soft_settings(
@@ -82,17 +82,17 @@ def soft_settings(
     if curve is not None:
         iteration = iteration_of({"ns_coefficients": (NS12.a, NS12.b, NS12.c), "ns_steps": NS12.count, **options})
         weights = fit_weights(curve, iteration)
-        if (error := misfit(weights, curve, iteration)) > NOTABLE_MISFIT:
+        if (error := misfit(weights, curve, iteration)) > MISFIT_TO_WARN_OF:
             warnings.warn(f"the nearest mean of the iterates is up to {error:.3f} off this curve", stacklevel=3)
     if weights is not None:
         return {"power": None, "weights": tuple(map(float, weights))}
-    return {"power": USUAL_POWER if power is None else power, "weights": None}
+    return {"power": DEFAULT_POWER if power is None else power, "weights": None}
 
 
 def soft_weights(group: Mapping[str, Any]) -> tuple[float, ...]:
     if group["weights"] is None:
         return power_weights(group["power"], iteration_of(group))
-    if group["power"] not in (None, USUAL_POWER):
+    if group["power"] not in (None, DEFAULT_POWER):
         raise RecipeError("a group has both power and weights; set one of them to None")
     iteration_of(group).check_weights(weights := tuple(group["weights"]))
     if not all(abs(weight) < float("inf") for weight in weights):
@@ -123,14 +123,14 @@ class SoftMuon(SpectralOptimizer):
 
 
 @dataclass(frozen=True)
-class Phase(Schedule):
-    """A group's setting, times a ramp over the share of its `steps` that is done."""
+class RampedSetting(Schedule):
+    """A group's setting, times a ramp over the fraction of its `steps` that is done."""
 
-    dial: Dial
+    setting: GroupSetting
     ramp: Ramp
 
     def at(self, clock: Clock) -> float:
-        return self.dial.at(clock) * self.ramp.at(Clock(clock.t, self.dial.group["steps"], 1))
+        return self.setting.at(clock) * self.ramp.at(Clock(clock.t, self.setting.group["steps"], 1))
 
 
 class ContraSoftMuon(SpectralOptimizer):
@@ -164,11 +164,11 @@ class ContraSoftMuon(SpectralOptimizer):
     def spectrum(self, group: Mapping[str, Any]) -> Stage:
         check_counts(steps=group["steps"])
         for key in ("contra", "contra_until", "soft", "soft_by"):
-            check_share(key, group[key])
+            check_fraction(key, group[key])
         if not 0 <= group["soft_from"] < group["soft_by"]:
             raise RecipeError(f"soft_from must be at least 0 and below soft_by, not {group['soft_from']!r}")
-        contra = Phase(Dial(group, "contra"), Ramp(1, 0, end=group["contra_until"]))
-        soft = Phase(Dial(group, "soft"), Ramp(0, 1, start=group["soft_from"], end=group["soft_by"]))
+        contra = RampedSetting(GroupSetting(group, "contra"), Ramp(1, 0, end=group["contra_until"]))
+        soft = RampedSetting(GroupSetting(group, "soft"), Ramp(0, 1, start=group["soft_from"], end=group["soft_by"]))
         return mixture(group, contra=contra, soft=soft, weights=soft_weights(group))
 
 

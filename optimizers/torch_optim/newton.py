@@ -2,59 +2,121 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from optimizers.engine.optimizer import upcast
 from optimizers.stage import RecipeError, Stage, State, Step, check_counts
-from optimizers.stages.covariance import input_reader, no_inputs_seen
+from optimizers.stages.covariance import InputTap, SumsInBackward, input_reader, input_sums, no_inputs_seen, sum_taps
 from optimizers.stages.newton import Newton
-from optimizers.torch_optim.base import Layout, Parameters, SpectralOptimizer
-from optimizers.torch_optim.batch import Batch, Member
+from optimizers.torch_optim.distributed import (
+    GradCheck,
+    all_reduce,
+    distribute_like,
+    from_local,
+    full_tensor,
+    is_dtensor,
+    to_local,
+)
 from optimizers.torch_optim.groups import check_range
 from optimizers.torch_optim.methods import mixture
+from optimizers.torch_optim.optimizer import Parameters, SpectralOptimizer, StepPlan
 from optimizers.torch_optim.routing import is_conv1d_of_transformers, is_linear
-from optimizers.torch_optim.sharing import is_distributed, local_part, shaped_like, spread, whole_of
-from optimizers.torch_optim.taps import LastSums, LayerTap, usual_blocks
-from optimizers.torch_optim.verdict import Verdict
+from optimizers.torch_optim.stacks import ParamInfo, ParamStack
 
-KEYS = ("covariance", "inverse_covariance")
+STATE_KEYS = ("covariance", "inverse_covariance")
+# A block of the covariance is at most this wide: 64 MB, and as much for its inverse.
+MAX_BLOCK_WIDTH = 4096
+
+
+def default_blocks(outputs: int, inputs: int, shapes: set[tuple[int, int]]) -> int:
+    """An MLP's second layer has blocks of the model's width, as in the paper. Others are cut only if very wide."""
+    fewest = inputs // outputs if (inputs, outputs) in shapes and inputs >= 4 * outputs and not inputs % outputs else 1
+    return next(
+        count for count in range(fewest, inputs + 1) if not inputs % count and inputs <= count * MAX_BLOCK_WIDTH
+    )
+
+
+class SumsCache:
+    """`input_sums` that remembers its last result: layers that read one input are backpropagated one after another."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.last: tuple[object, Tensor, tuple[Tensor, Tensor]] | None = None
+
+    def __call__(self, inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        key = (inputs.data_ptr(), inputs._version, inputs.shape, inputs.stride(), like.shape)
+        if self.last is None or self.last[0] != key:
+            with torch.autocast(inputs.device.type, enabled=False):
+                self.last = (key, inputs.detach(), input_sums(inputs, like))  # held, so its address is not reused
+        return self.last[2]
+
+
+class AnyModelTap(InputTap):
+    """Adds what a recipe's model never does: a call by keyword, a move to another device, and `model.zero_grad()`."""
+
+    def __init__(self, parameter: Tensor, blocks: int, width: int, cache: SumsCache) -> None:
+        super().__init__(parameter, blocks, width)
+        self.parameter, self.cache = parameter, cache
+
+    def hook_with_kwargs(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_measuring():
+            return None
+        inputs = args[0] if args else next(iter(kwargs.values()))
+        cache = None  # a compiler finds repeated products by itself
+        if not torch.compiler.is_compiling():
+            cache = self.cache
+            if not is_dtensor(self.parameter) and self.parameter.grad is None:
+                self.arm(True)  # the earlier passes were dropped, as after a GradScaler's overflow
+        tapped = SumsInBackward.apply(inputs, self.products.to(inputs.device), self.tokens.to(inputs.device), cache)
+        if args:
+            return (tapped, *args[1:]), kwargs
+        return args, {**kwargs, next(iter(kwargs)): tapped}
 
 
 class Preconditioner:
-    """One weight's `Newton` stage, with hooks on the layers that use it. They leave when it does."""
+    """One weight's `Newton` stage, with hooks on the layers that use the weight. They are removed when it is freed."""
 
-    def __init__(self, parameter: Tensor, layers: list[nn.Module], stage: Newton, memory: LastSums) -> None:
+    def __init__(self, parameter: Tensor, layers: list[nn.Module], stage: Newton, cache: SumsCache) -> None:
         self.parameter, self.stage, self.transposed = parameter, stage, is_conv1d_of_transformers(layers[0])
         self.inputs = parameter.size(0 if self.transposed else 1)
-        self.tap = LayerTap(parameter, stage.blocks, self.inputs // stage.blocks, memory)
+        self.tap = AnyModelTap(parameter, stage.blocks, self.inputs // stage.blocks, cache)
         for layer in layers:
-            weakref.finalize(self, layer.register_forward_pre_hook(self.tap.hook_any_call, with_kwargs=True).remove)
+            weakref.finalize(self, layer.register_forward_pre_hook(self.tap.hook_with_kwargs, with_kwargs=True).remove)
 
-    def stored(self, state: State) -> State:
-        """The blocks as `[inputs, width]`, cut by rows under FSDP2."""
-        return {key: spread(value.flatten(0, 2), self.parameter, axis=0) for key, value in state.items()}
+    def is_due(self, t: int) -> bool:
+        return self.stage.measurement().due(t)
 
-    def opened(self, stored: Mapping[str, Tensor], keys: Sequence[str] = KEYS) -> State:
-        return {key: whole_of(stored[key]).view(1, *self.tap.products.shape) for key in keys}
+    def sums_over_ranks(self, process_groups: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Each layer has its own collective, since one for all would copy every layer's sums at once."""
+        [products], [tokens] = sum_taps([self.tap], lambda x: all_reduce(x.to(self.parameter.device), process_groups))
+        return products, tokens
 
-    def first_state(self) -> State:
-        return self.stored(self.stage.init_state(self.tap.tokens.detach().expand(1, 1, self.inputs)))
+    def to_stored(self, state: State) -> State:
+        """The stage's blocks as `[inputs, width]`, sharded by rows under FSDP2."""
+        return {key: distribute_like(value.flatten(0, 2), self.parameter, axis=0) for key, value in state.items()}
+
+    def from_stored(self, stored: Mapping[str, Tensor], keys: Sequence[str] = STATE_KEYS) -> State:
+        return {key: full_tensor(stored[key]).view(1, *self.tap.products.shape) for key in keys}
+
+    def initial_state(self) -> State:
+        return self.to_stored(self.stage.init_state(self.tap.tokens.detach().expand(1, 1, self.inputs)))
 
     def apply(self, grad: Tensor, stored: Mapping[str, Tensor]) -> Tensor:
-        """This rank's part of G·P. It needs the other parts only if the inputs are cut."""
+        """This rank's part of G·P. It needs the other parts only if G is sharded along the inputs."""
         placements = getattr(self.parameter, "placements", ())
-        is_cut = any(placement.is_shard(0 if self.transposed else 1) for placement in placements)
-        grad = upcast(whole_of(shaped_like(grad, self.parameter)) if is_cut else grad)
-        upright = (grad.T if self.transposed else grad)[None]
-        step = Step(upright, upright, upright, self.opened(stored, KEYS[1:]), "float32")
-        result = self.stage.direction(upright, step)[0]
+        needs_whole = any(placement.is_shard(0 if self.transposed else 1) for placement in placements)
+        grad = upcast(full_tensor(from_local(grad, self.parameter)) if needs_whole else grad)
+        oriented = (grad.T if self.transposed else grad)[None]
+        step = Step(oriented, oriented, oriented, self.from_stored(stored, ["inverse_covariance"]), "float32")
+        result = self.stage.direction(oriented, step)[0]
         result = result.T if self.transposed else result
-        return local_part(spread(result.contiguous(), self.parameter)) if is_cut else result
+        return to_local(distribute_like(result.contiguous(), self.parameter)) if needs_whole else result
 
 
 class NewtonMuon(SpectralOptimizer):
@@ -79,7 +141,7 @@ class NewtonMuon(SpectralOptimizer):
         if not isinstance(params, nn.Module) and options.get("model") is None:
             raise RecipeError("NewtonMuon measures the layers' inputs: pass the module, or parameters and model=")
         self.preconditioners: dict[Tensor, Preconditioner] = {}
-        self.memory = LastSums()
+        self.sums_cache = SumsCache()
         settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(
             params, settings | {"period": period, "beta": beta, "ridge": ridge, "blocks": blocks}, **options
@@ -97,128 +159,133 @@ class NewtonMuon(SpectralOptimizer):
         super().add_param_group(param_group)
         self.install()
 
-    def plan(self, now: list[object]) -> Layout | None:
+    def make_plan(self, signature: list[object]) -> StepPlan | None:
         self.install()
-        return super().plan(now)
+        return super().make_plan(signature)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # `load_state_dict` calls this too, and then the hooks must stay
         vars(self).setdefault("preconditioners", {})
-        vars(self).setdefault("memory", LastSums())
+        vars(self).setdefault("sums_cache", SumsCache())
         self.install()
         self.arm()
 
-    def install(self) -> None:
-        """Hook the layers that lack hooks. Those in place stay, since a compiled model would ignore new ones."""
+    def layers_to_hook(self) -> dict[Tensor, list[nn.Module]]:
+        """For each weight whose inputs can be measured, the layers that read those inputs."""
         assert self.model is not None
         # MultiheadAttention uses the weight of its output layer without calling it.
         uncalled = [layer.out_proj for layer in self.model.modules() if isinstance(layer, nn.MultiheadAttention)]
         by_path = dict(self.model.named_modules())
         readers = {layer: input_reader(by_path, path) for path, layer in by_path.items()}
-        layers = {
+        return {
             parameter: [readers[place.layer] for place in tied]
             for parameter, tied in self.places().items()
             if all(place.is_layer_weight and is_linear(place.layer) and place.layer not in uncalled for place in tied)
         }
+
+    def install(self) -> None:
+        """Hook the layers that lack hooks. Those in place stay, since a compiled model would ignore new ones."""
+        layers, names, kept = self.layers_to_hook(), self.names(), {}
         sides = {p: (p.size(1), p.size(0)) if is_conv1d_of_transformers(layers[p][0]) else p.shape for p in layers}
-        shapes, names, kept = {(rows, columns) for rows, columns in sides.values()}, self.names(), {}
+        shapes = {(rows, columns) for rows, columns in sides.values()}
         for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p in layers and not group["adamw"]):
+            for parameter in group["params"]:
+                if group["adamw"] or parameter not in layers:
+                    continue
                 outputs, inputs = sides[parameter]
-                blocks = group["blocks"] or usual_blocks(outputs, inputs, shapes)
+                blocks = group["blocks"] or default_blocks(outputs, inputs, shapes)
                 if inputs % blocks:
                     raise RecipeError(f"the {inputs} inputs of {names[parameter]} do not divide into {blocks} blocks")
                 stage = Newton(group["period"], blocks, group["beta"], group["ridge"])
                 found = self.preconditioners.get(parameter)
                 if found is None or found.stage.blocks != blocks:
-                    found = Preconditioner(parameter, layers[parameter], stage, self.memory)
-                    found.tap.arm(stage.measurement().due(self.steps_taken))
+                    found = Preconditioner(parameter, layers[parameter], stage, self.sums_cache)
+                    found.tap.arm(found.is_due(self.steps_taken))
                 found.stage, kept[parameter] = stage, found
         self.preconditioners = kept
 
-    def remark_on(self, parameter: Tensor) -> str:
+    def repr_suffix(self, parameter: Tensor) -> str:
         if parameter not in self.preconditioners:
-            is_matrix = any(
-                p is parameter for group in self.param_groups if not group["adamw"] for p in group["params"]
-            )
-            return ", as plain Muon" if is_matrix else ""
+            matrices = {p for group in self.param_groups if not group["adamw"] for p in group["params"]}
+            return ", as plain Muon" if parameter in matrices else ""
         blocks = self.preconditioners[parameter].stage.blocks
         return f", covariance in {blocks} blocks" if blocks > 1 else ""
 
     def arm(self) -> None:
-        self.memory.forget()
-        for one in self.preconditioners.values():
-            one.tap.arm(one.parameter.requires_grad and one.stage.measurement().due(self.steps_taken))
+        """Drop the sums so far, and switch on the hooks whose refresh is due at the next step."""
+        self.sums_cache.clear()
+        for parameter, preconditioner in self.preconditioners.items():
+            preconditioner.tap.arm(parameter.requires_grad and preconditioner.is_due(self.steps_taken))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self.arm()
 
-    def take_step(self, layout: Layout) -> None:
-        super().take_step(layout)
-        if any(one.tap.armed for one in self.preconditioners.values()):
-            self.read_verdict()  # a refresh that was spoilt is due again
+    def take_step(self, plan: StepPlan) -> None:
+        super().take_step(plan)
+        if any(preconditioner.tap.armed for preconditioner in self.preconditioners.values()):
+            self.read_grad_check()  # if this step did not count, its refresh is due again
         self.arm()
 
-    def gradient_reader(
-        self, layout: Layout, grads: Sequence[Tensor | None], verdict: Verdict
-    ) -> Callable[[Batch], Tensor]:
-        members = [member for member in layout.members if member.parameter in self.preconditioners]
-        due = [m for m in members if self.preconditioners[m.parameter].stage.measurement().due(self.steps_taken - 1)]
+    def before_update(self, plan: StepPlan, check: GradCheck) -> None:
+        hooked = [info for info in plan.infos if info.parameter in self.preconditioners]
+        due = [info for info in hooked if self.preconditioners[info.parameter].is_due(self.steps_taken - 1)]
         if due:
-            with warnings.catch_warnings(record=True) as complaints:
+            with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                self.refresh(due, layout, verdict)
-            for complaint in complaints:
-                self.warn_once(str(complaint.message), str(complaint.message).removeprefix("Newton-Muon: "))
+                self.refresh(due, plan, check)
+            for warning in caught:
+                self.warn_once(str(warning.message), str(warning.message).removeprefix("Newton-Muon: "))
 
-        def preconditioned(batch: Batch) -> Tensor:
-            return batch.stack([self.precondition(member, grads[member.index]) for member in batch.members])
+    def stacked_grad(self, stack: ParamStack, grads: Sequence[Tensor | None]) -> Tensor:
+        return stack.stack_grads([self.precondition(info.parameter, grads[info.index]) for info in stack.infos])
 
-        return preconditioned
-
-    def state_of(self, one: Preconditioner) -> State:
-        state = self.state[one.parameter]
-        if KEYS[0] not in state:
-            state.update(one.first_state())
-        for key in KEYS:
-            if state[key].shape != (wanted := (one.inputs, one.tap.products.size(1))):
+    def stored_state(self, preconditioner: Preconditioner) -> State:
+        parameter = preconditioner.parameter
+        state, wanted = self.state[parameter], (preconditioner.inputs, preconditioner.tap.products.size(1))
+        if "covariance" not in state:
+            state.update(preconditioner.initial_state())
+        for key in STATE_KEYS:
+            if state[key].shape != wanted:
                 raise RecipeError(f"a saved {key} has the shape {list(state[key].shape)}, not {list(wanted)}")
-            if is_distributed(state[key]) != is_distributed(one.parameter):
-                state[key] = spread(state[key], one.parameter, axis=0)
-            state[key] = state[key].to(one.parameter.device)
+            if is_dtensor(state[key]) != is_dtensor(parameter):
+                state[key] = distribute_like(state[key], parameter, axis=0)
+            state[key] = state[key].to(parameter.device)
         return state
 
-    def precondition(self, member: Member, grad: Tensor | None) -> Tensor | None:
-        one = self.preconditioners.get(member.parameter)
-        if one is None or (grad is None and not is_distributed(member.parameter)):
+    def precondition(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+        preconditioner = self.preconditioners.get(parameter)
+        if preconditioner is None or (grad is None and not is_dtensor(parameter)):
             return grad
-        # Under FSDP2 a rank with no gradient must still join the others' collectives.
-        return one.apply(torch.zeros_like(local_part(one.parameter)) if grad is None else grad, self.state_of(one))
+        if grad is None:  # under FSDP2 a rank with no gradient must still join the others' collectives
+            grad = torch.zeros_like(to_local(parameter))
+        return preconditioner.apply(grad, self.stored_state(preconditioner))
 
-    def refresh(self, due: list[Member], layout: Layout, verdict: Verdict) -> None:
+    def refresh(self, due: list[ParamInfo], plan: StepPlan, check: GradCheck) -> None:
         """Layers that saw the same inputs, now and before, share one covariance and one factorisation."""
-        live, norms = verdict.live.tolist(), verdict.highest.tolist()
+        live, norms = check.live.tolist(), check.max_norms.tolist()
+        # Each result comes with the new and the old covariance that gave it. The key only narrows the search.
         done: dict[tuple[object, ...], list[tuple[Tensor, Tensor, State]]] = {}
-        for member in (member for member in due if live[member.index]):
-            one = self.preconditioners[member.parameter]
-            products, tokens = (
-                dummy if dummy.grad is None else dummy.grad for dummy in (one.tap.products, one.tap.tokens)
-            )
-            sums = torch.cat([products.flatten(), tokens[None]]).to(member.parameter.device)
-            for group in layout.voters:
-                dist.all_reduce(sums, group=group)
-            if not sums[-1]:
-                if norms[member.index]:  # torch.distributed.checkpoint takes a step of zeros, with no forward pass
-                    raise no_inputs_seen(member.name)
+        for info in due:
+            if not live[info.index]:
                 continue
-            measured = (sums[:-1] / sums[-1]).view(1, *products.shape)
-            state = one.opened(stored := self.state_of(one))
+            preconditioner = self.preconditioners[info.parameter]
+            products, tokens = preconditioner.sums_over_ranks(plan.process_groups)
+            if not tokens:
+                if norms[info.index]:  # torch.distributed.checkpoint takes a step of zeros, with no forward pass
+                    raise no_inputs_seen(info.name)
+                continue
+            measured, stored = (products / tokens)[None], self.stored_state(preconditioner)
+            state = preconditioner.from_stored(stored)
             before = state["covariance"]
-            alike = done.setdefault((one.stage, products.shape, measured.device, float(measured.sum())), [])
-            same = [after for seen, held, after in alike if torch.equal(seen, measured) and torch.equal(held, before)]
-            if not same:
-                one.stage.absorb(measured.to(before.dtype), state)
-                alike.append((measured, before, one.stored(state)))
-            stored.update(same[0] if same else alike[-1][2])
-            one.tap.arm(True)
+            alike = done.setdefault((preconditioner.stage, measured.shape, measured.device, float(measured.sum())), [])
+            for new, old, result in alike:
+                if torch.equal(new, measured) and torch.equal(old, before):
+                    stored.update(result)
+                    break
+            else:
+                preconditioner.stage.absorb(measured.to(before.dtype), state)
+                result = preconditioner.to_stored(state)
+                alike.append((measured, before, result))
+                stored.update(result)
+            preconditioner.tap.arm(True)  # frees this layer's sums now

@@ -1,24 +1,102 @@
-"""Read a module: which parameters go to AdamW, and how its layers store their matrices."""
+"""Read a model: which matrices each parameter holds, and which parameters go to AdamW."""
 
+import math
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from optimizers.stage import RecipeError
 
 Routes: TypeAlias = Mapping[str, str | Mapping[str, Any]]
 
+LAYOUTS = ("conv", "stack")
+SHAPE_KEYS = ("layout", "transposed", "split")
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
-NO_MAP = re.compile(r"(^|_)(emb|pos|wpe|wte)|token|bias|^A_log$")  # the bare parameters that map no input
+NOT_A_MATRIX = re.compile(r"(^|_)(emb|pos|wpe|wte)|token|bias|^A_log$")  # bare parameters that multiply no input
 OUTPUT_NAME = re.compile(r"(^|[._])(head|classifier|logits|score|unembed|readout)(\.\d+)?$")
 FUSED_NAME = re.compile(r"(?i)qkv|c_attn|query_key_value")
+
+
+# ---- Shapes ----
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A tensor seen as `[count, outputs, inputs, kernel]`, whose outputs may be split among fused matrices."""
+
+    count: int
+    outputs: int
+    inputs: int
+    kernel: int
+    transposed: bool  # the tensor has its inputs first
+    sizes: tuple[int, ...]  # the outputs of each fused matrix; the sizes repeat until the outputs end
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The shape of each fused matrix."""
+        return [(size * self.outputs // sum(self.sizes), self.inputs * self.kernel) for size in self.sizes]
+
+    @property
+    def cost(self) -> int:
+        """The rough cost of the iteration in the Gram form, to balance the ranks by."""
+        return self.count * sum(min(shape) ** 2 * (min(shape) + sum(shape)) for shape in self.shapes)
+
+    def __str__(self) -> str:
+        counts = Counter(self.shapes * self.count)
+        shown = (f"{count} of " * (count > 1) + f"{rows}×{columns}" for (rows, columns), count in counts.items())
+        return " and ".join(shown) + ", transposed" * self.transposed
+
+    def apply(self, function: Callable[[Tensor], Tensor], stacked: Tensor) -> Tensor:
+        """Map the matrices of some stacked tensors by a function of `[count, out, in]`."""
+        sides = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        stored = stacked.reshape(-1, *sides, self.kernel)
+        oriented = stored.transpose(1, 2) if self.transposed else stored
+        repeats = oriented.reshape(len(stored), -1, sum(self.sizes), self.inputs * self.kernel)
+        parts = [function(part.flatten(1, 2)).reshape(part.shape) for part in repeats.split(list(self.sizes), dim=2)]
+        mapped = (torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]).reshape(oriented.shape)
+        return (mapped.transpose(1, 2) if self.transposed else mapped).reshape(stacked.shape)
+
+
+def split_sizes(name: str, outputs: int, split: int | Sequence[int]) -> tuple[int, ...]:
+    counts = [split] if isinstance(split, int) else list(split)
+    if not counts or not all(isinstance(count, int) and count > 0 for count in counts) or outputs % sum(counts):
+        raise RecipeError(f"split={split!r} does not divide the {outputs} outputs of {name}")
+    return (outputs // split,) * split if isinstance(split, int) else tuple(counts)
+
+
+def read_matrices(name: str, shape: Sequence[int], settings: Mapping[str, Any]) -> Matrices:
+    """Read a shape by the settings `layout`, `transposed` and `split`. Those that are None follow from the shape."""
+    layout, transposed, split = (settings.get(key) for key in SHAPE_KEYS)
+    described = f"{name} has the shape {list(shape)}"
+    if layout not in (None, *LAYOUTS):
+        raise RecipeError(f"the layout of {name} must be 'conv' or 'stack', not {layout!r}")
+    if len(shape) < 2:
+        raise RecipeError(f"{described} and is no matrix. Pass the module, or put it in a group with adamw=True.")
+    if len(shape) == 3 and layout is None:
+        raise RecipeError(
+            f"{described}, which could be a convolution or a stack of matrices. In its group or route, "
+            "give layout='conv' or layout='stack', or send it to AdamW."
+        )
+    if layout == "stack":
+        count, first, second, kernel = math.prod(shape[:-2]), shape[-2], shape[-1], 1
+    else:
+        count, first, second, kernel = 1, shape[0], shape[1], math.prod(shape[2:])
+    split = 1 if split is None else split
+    if layout != "stack" and len(shape) > 2 and isinstance(split, int):  # a convolution's groups
+        count, first, split = split, split_sizes(name, first, split)[0], 1
+    outputs, inputs = (second, first) if transposed else (first, second)
+    return Matrices(count, outputs, inputs, kernel, bool(transposed), split_sizes(name, outputs, split))
+
+
+# ---- Layers ----
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -39,7 +117,7 @@ def is_linear(layer: nn.Module) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """Where a parameter stands in a model."""
+    """One place in a model where a parameter is used."""
 
     name: str
     parameter: Tensor
@@ -62,7 +140,7 @@ class Place:
         if self.is_layer_weight:
             return True
         is_norm = "Norm" in type(self.layer).__name__ and not any(self.layer.children())
-        if is_norm or isinstance(self.layer, EMBEDDINGS) or NO_MAP.search(self.attribute):
+        if is_norm or isinstance(self.layer, EMBEDDINGS) or NOT_A_MATRIX.search(self.attribute):
             return False
         return sum(side > 1 for side in self.parameter.shape) > 1
 
@@ -87,7 +165,7 @@ class Place:
         outputs, inputs = reversed(self.parameter.shape) if transposed else self.parameter.shape
         if not FUSED_NAME.search(own_name):
             return 1
-        # Layers named query_key_value take turns head by head in some models, and not in others.
+        # Layers named query_key_value interleave the heads in some models, and not in others.
         if own_name != "query_key_value" and (outputs == 3 * inputs or (transposed and outputs == 2 * inputs)):
             return outputs // inputs
         raise RecipeError(
@@ -97,12 +175,15 @@ class Place:
 
 
 def places_of(model: nn.Module) -> dict[Tensor, list[Place]]:
-    """A tied parameter has several."""
+    """The places of each parameter. A tied one has several."""
     places = defaultdict(list)
     for path, layer in model.named_modules():
         for name, parameter in layer.named_parameters(path, recurse=False):
             places[parameter].append(Place(WRAPPERS.sub("", name), parameter, layer))
     return dict(places)
+
+
+# ---- Routes ----
 
 
 def layers_in_blocks(model: nn.Module) -> set[nn.Module]:
@@ -118,15 +199,16 @@ def layers_in_blocks(model: nn.Module) -> set[nn.Module]:
 
 
 def output_weights(model: nn.Module, matrices: list[Place]) -> set[Tensor]:
-    """Those that the model declares, or that are named or sized like an output layer; else the last outside a block."""
+    """The weights of the output layer, by the first rule that finds one."""
     declared = getattr(model, "get_output_embeddings", lambda: None)()
     vocabularies = [layer.weight.shape for layer in model.modules() if isinstance(layer, EMBEDDINGS)]
     in_blocks = layers_in_blocks(model)
     outside = [place for place in matrices if place.is_layer_weight and place.layer not in in_blocks]
     named = {place.path.rstrip("0123456789"): place for place in outside if OUTPUT_NAME.search(place.path)}
     sized = [place for place in outside if place.parameter.shape in vocabularies[:1]]
-    found = [place for place in outside if place.layer is declared] or [*named.values()] or sized[-1:]
-    return {place.parameter for place in found or [place for place in outside[-1:] if place is matrices[-1]]}
+    last = [place for place in outside if place is matrices[-1]]
+    found = [place for place in outside if place.layer is declared] or [*named.values()] or sized[-1:] or last
+    return {place.parameter for place in found}
 
 
 def route_settings(pattern: str, route: str | Mapping[str, Any]) -> dict[str, Any]:

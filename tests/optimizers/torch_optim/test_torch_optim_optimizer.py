@@ -1,4 +1,4 @@
-"""The torch-style classes under PyTorch's own machinery, and in the situations that trip other libraries."""
+"""The classes under PyTorch's own machinery, and in the situations that trip other libraries."""
 
 import copy
 import io
@@ -6,7 +6,16 @@ import warnings
 
 import pytest
 import torch
-from helpers import CLASSES, distance, seeded_gradients, toy_batch, toy_model, train_steps, update_of, weights_of
+from helpers import (
+    CLASSES,
+    distance,
+    seeded_gradients,
+    toy_batch,
+    toy_model,
+    train_steps,
+    update_of,
+    weights_of,
+)
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close

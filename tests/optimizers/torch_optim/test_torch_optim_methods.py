@@ -1,4 +1,4 @@
-"""The torch-style classes against the SVD, against torch.optim.Muon, and against Newton-Muon's three statements."""
+"""The classes against the SVD and against torch.optim.Muon."""
 
 import math
 
@@ -7,18 +7,13 @@ import torch
 from helpers import distance, update_of, with_spectrum
 from torch import nn
 
-from optimizers import NS12, ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon, fit_weights, power_weights
+from optimizers import NS12, ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon, fit_weights, power_weights
 
 SHAPES = [(48, 48), (96, 24), (24, 96), (200, 130)]
 
 
 def iterates(x, a=2, b=-1.5, c=0.5, count=12):
     return [x, *(x := a * x + b * x**3 + c * x**5 for _ in range(count))]
-
-
-def polar(matrix):
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    return left @ right
 
 
 FORMULAS = {
@@ -109,64 +104,3 @@ def test_muon_gives_the_results_of_torchs_own(options):
             optimizer.step()
     for one, other, start in zip(ours, theirs, starts, strict=True):
         assert distance(one.detach() - start, other.detach() - start) < 0.03
-
-
-def quadratic(seed, outputs=5, inputs=9):
-    """A layer with the Hessian (ZZᵀ/N) ⊗ H, at the distance D from its minimum."""
-    generator = torch.Generator().manual_seed(seed)
-    z, root, d = (
-        torch.randn(shape, generator=generator, dtype=torch.float64)
-        for shape in [(40, inputs), (outputs, 3 * outputs), (outputs, inputs)]
-    )
-    return z * torch.logspace(0, -1, inputs), root @ root.T, d
-
-
-def newton_direction(z, grad):
-    """NewtonMuon's step with no memory and no ridge, for these inputs and this gradient."""
-    layer = nn.Linear(grad.size(1), grad.size(0), bias=False, dtype=torch.float64)
-    optimizer = NewtonMuon(layer, lr=1, weight_decay=0, period=1, beta=0, ridge=0, ns_steps=25)
-    layer(z).sum().backward()
-    layer.weight.data, layer.weight.grad = torch.zeros_like(grad), grad
-    optimizer.step()
-    return -layer.weight.detach()
-
-
-@pytest.mark.parametrize("seed", range(10))
-class TestNewtonMuonsStatements:
-    def test_with_the_true_displacement_it_is_newtons_step(self, seed):
-        z, hessian, d = quadratic(seed)
-        values, vectors = torch.linalg.eigh(d @ d.T)
-        root, grad = vectors * values.sqrt() @ vectors.T, hessian @ d @ z.T @ z / len(z)
-        assert distance(root @ newton_direction(z, root @ grad), d) < 1e-4
-
-    def test_an_isotropic_displacement_gives_it_and_isotropic_inputs_give_muon(self, seed):
-        z, hessian, d = quadratic(seed)
-        assert distance(newton_direction(z, hessian @ polar(d) @ z.T @ z / len(z)), polar(d)) < 1e-4
-        assert distance(newton_direction(3 * polar(z), hessian @ d), polar(hessian @ d)) < 1e-4
-
-    def test_it_descends(self, seed):
-        z, _, grad = quadratic(seed)
-        for each in (grad, grad[:, :1] @ grad[:1], grad @ z.T @ z):
-            assert (each * newton_direction(z, each)).sum() > 0
-
-
-def test_on_badly_conditioned_inputs_newton_muon_needs_far_fewer_steps():
-    torch.manual_seed(0)
-    inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ polar(torch.randn(16, 16))
-    target = torch.randn(4, 16) / 4
-
-    def reaches(kind, steps, lr, **options):
-        layer = nn.Linear(16, 4, bias=False)
-        nn.init.zeros_(layer.weight)
-        optimizer = kind(layer, lr=lr, weight_decay=0, momentum=0, **options)
-        cooldown = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            (layer(inputs) - inputs @ target.T).square().mean().backward()
-            optimizer.step()
-            cooldown.step()
-        return distance(layer.weight.detach(), target) < 0.05
-
-    rates, converged = (0.03, 0.1, 0.3, 1), {"ns_coefficients": (2, -1.5, 0.5), "ns_steps": 12}
-    assert any(reaches(NewtonMuon, 20, lr, period=1, beta=0, ridge=1e-6) for lr in rates)
-    assert not any(reaches(Muon, steps, lr, **converged) for lr in rates for steps in (20, 80))

@@ -1,4 +1,4 @@
-"""The torch-style classes under DDP and FSDP2, in real processes."""
+"""The classes under DDP and FSDP2, in real processes."""
 
 import copy
 import warnings
@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from optimizers import Muon
-from optimizers.torch_optim.sharing import whole_of
+from optimizers.torch_optim.distributed import full_tensor
 
 NAMES = ("muon", "contra-soft", "ht-svd", "newton")
 # An odd weight, with fewer rows than there are ranks; and one whose fused matrices straddle the shards.
@@ -40,7 +40,7 @@ def build(name, how):
 
 def trained(model, wrapped, optimizer, steps):
     train_steps(wrapped, optimizer, steps, *(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ())
-    return {name: whole_of(parameter).detach().clone() for name, parameter in model.named_parameters()}
+    return {name: full_tensor(parameter).detach().clone() for name, parameter in model.named_parameters()}
 
 
 def save(model, optimizer, folder):

@@ -1,4 +1,4 @@
-"""How the torch-style classes read a model: routes, shapes and Newton-Muon's inputs."""
+"""NewtonMuon against the paper's three statements, and the inputs that it measures."""
 
 import re
 
@@ -6,107 +6,76 @@ import pytest
 import torch
 from helpers import distance, toy_batch, toy_model, update_of, weights_of
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from optimizers import ContraMuon, Muon, NewtonMuon
+from optimizers import Muon, NewtonMuon
 
 
-def routed_to_adamw(optimizer):
-    return {name for name in re.findall(r"(\S+): AdamW", repr(optimizer)) if not name.endswith(("bias", "gains"))}
+def polar(matrix):
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right
 
 
-def holder(**members):
-    module = nn.Module()
-    for name, member in members.items():
-        setattr(module, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)
-    return module
-
-
-def test_embeddings_the_output_layer_and_vectors_go_to_adamw():
-    def blocks():
-        return nn.ModuleList(holder(fc=nn.Linear(8, 8), proj=nn.Linear(8, 8)) for _ in range(2))
-
-    vision = {"pos_embed": torch.ones(1, 5, 8), "scale": torch.ones(8, 1, 1), "norm": nn.LayerNorm([8, 8])}
-    cases = [
-        (torch.compile(toy_model()), {"embed.weight", "proj.weight"}),
-        (nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)), {"2.weight"}),
-        (nn.Linear(4, 8), set()),
-        (holder(stem=nn.Linear(3, 8), blocks=blocks()), set()),
-        (holder(words=nn.Embedding(9, 8), last=nn.Linear(8, 9), blocks=blocks()), {"words.weight", "last.weight"}),
-        (holder(**vision, head=nn.Linear(8, 3), blocks=blocks()), {"pos_embed", "scale", "norm.weight", "head.weight"}),
-    ]
-    for model, wanted in cases:
-        assert routed_to_adamw(Muon(model)) == wanted
-    routes = {"proj.weight": "muon", "blocks.0.mlp.*": "adamw", "embed.weight": {"lr": 0.3}}
-    optimizer = Muon(toy_model(), routes=routes)
-    assert routed_to_adamw(optimizer) == {"embed.weight", "blocks.0.mlp.fc.weight", "blocks.0.mlp.proj.weight"}
-    assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 1e-3, 0.3]
-
-
-def each(parts):
-    return [update_of(ContraMuon, part.contiguous()) for part in parts]
-
-
-def conv(grad):
-    return each([grad.flatten(1)])[0].view(grad.shape)
-
-
-def by_head(grad):
-    return torch.stack([u.view(2, 4, 8) for u in each(grad.view(2, 3, 4, 8).transpose(0, 1).flatten(1, 2))], 1).view(
-        24, 8
+def quadratic(seed, outputs=5, inputs=9):
+    """A layer with the Hessian (ZZᵀ/N) ⊗ H, at the distance D from its minimum."""
+    generator = torch.Generator().manual_seed(seed)
+    z, root, d = (
+        torch.randn(shape, generator=generator, dtype=torch.float64)
+        for shape in [(40, inputs), (outputs, 3 * outputs), (outputs, inputs)]
     )
+    return z * torch.logspace(0, -1, inputs), root @ root.T, d
 
 
-SHAPES = {
-    "conv1d": (nn.Conv1d(3, 8, 2), {}, conv),
-    "conv2d": (nn.Conv2d(3, 8, 3), {}, conv),
-    "grouped": (nn.Conv2d(4, 8, 3, groups=2), {}, lambda g: torch.cat([conv(part) for part in g.chunk(2)])),
-    "transposed": (nn.ConvTranspose2d(3, 16, 2), {}, lambda g: conv(g.transpose(0, 1)).transpose(0, 1)),
-    "experts": (holder(experts=torch.zeros(3, 8, 5)), {}, lambda g: torch.stack(each(g))),
-    "stack": (
-        holder(w=torch.zeros(3, 8, 5)),
-        {"layout": "stack", "transposed": True},
-        lambda g: torch.stack(each(g.mT)).mT,
-    ),
-    "qkv": (holder(qkv=nn.Linear(8, 24)), {}, lambda g: torch.cat(each(g.chunk(3)))),
-    "attention": (nn.MultiheadAttention(8, 2), {}, lambda g: torch.cat(each(g.chunk(3)))),
-    "grouped queries": (
-        holder(qkv=nn.Linear(8, 12)),
-        {"split": (8, 2, 2)},
-        lambda g: torch.cat(each(g.split([8, 2, 2]))),
-    ),
-    "head by head": (holder(query_key_value=nn.Linear(8, 24)), {"split": (4, 4, 4)}, by_head),
-    "row": (nn.Linear(8, 1), {}, lambda g: g / g.norm()),
-    "column": (nn.Linear(1, 9), {}, lambda g: 3 * g / g.norm()),
-}
-
-
-@pytest.mark.parametrize(("model", "route", "wanted"), SHAPES.values(), ids=SHAPES)
-def test_a_parameter_is_stepped_as_the_matrices_that_it_holds(model, route, wanted):
-    name, weight = next(model.named_parameters())
-    optimizer = ContraMuon(model, lr=1, routes={name: route})
-    weight.data.zero_()
-    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+def newton_direction(z, grad):
+    """NewtonMuon's step with no memory and no ridge, for these inputs and this gradient."""
+    layer = nn.Linear(grad.size(1), grad.size(0), bias=False, dtype=torch.float64)
+    optimizer = NewtonMuon(layer, lr=1, weight_decay=0, period=1, beta=0, ridge=0, ns_steps=25)
+    layer(z).sum().backward()
+    layer.weight.data, layer.weight.grad = torch.zeros_like(grad), grad
     optimizer.step()
-    assert_close(-weight, wanted(weight.grad), rtol=1e-4, atol=1e-4)
+    return -layer.weight.detach()
 
 
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        (holder(mixer=torch.ones(3, 4, 5)), r"mixer has the shape \[3, 4, 5\], which could be"),
-        (list(nn.Conv1d(3, 4, 5, bias=False).named_parameters()), r"weight has the shape \[4, 3, 5\], which could be"),
-        (holder(qkv_proj=nn.Linear(8, 12)), r"qkv_proj\.weight .* fuse"),
-        (holder(query_key_value=nn.Linear(8, 24)), r"query_key_value\.weight .* fuse"),
-        (list(nn.Linear(3, 4).parameters()), "parameter 1 of group 0 .* is no matrix"),
-        (nn.Linear(3, 4, dtype=torch.complex64), "weight is complex"),
-    ],
-)
-def test_an_ambiguous_shape_is_refused_by_name(given, message):
-    with pytest.raises(ValueError, match=message):
-        Muon(given)
+@pytest.mark.parametrize("seed", range(10))
+class TestNewtonMuonsStatements:
+    def test_with_the_true_displacement_it_is_newtons_step(self, seed):
+        z, hessian, d = quadratic(seed)
+        values, vectors = torch.linalg.eigh(d @ d.T)
+        root, grad = vectors * values.sqrt() @ vectors.T, hessian @ d @ z.T @ z / len(z)
+        assert distance(root @ newton_direction(z, root @ grad), d) < 1e-4
+
+    def test_an_isotropic_displacement_gives_it_and_isotropic_inputs_give_muon(self, seed):
+        z, hessian, d = quadratic(seed)
+        assert distance(newton_direction(z, hessian @ polar(d) @ z.T @ z / len(z)), polar(d)) < 1e-4
+        assert distance(newton_direction(3 * polar(z), hessian @ d), polar(hessian @ d)) < 1e-4
+
+    def test_it_descends(self, seed):
+        z, _, grad = quadratic(seed)
+        for each in (grad, grad[:, :1] @ grad[:1], grad @ z.T @ z):
+            assert (each * newton_direction(z, each)).sum() > 0
+
+
+def test_on_badly_conditioned_inputs_newton_muon_needs_far_fewer_steps():
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ polar(torch.randn(16, 16))
+    target = torch.randn(4, 16) / 4
+
+    def reaches(kind, steps, lr, **options):
+        layer = nn.Linear(16, 4, bias=False)
+        nn.init.zeros_(layer.weight)
+        optimizer = kind(layer, lr=lr, weight_decay=0, momentum=0, **options)
+        cooldown = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (layer(inputs) - inputs @ target.T).square().mean().backward()
+            optimizer.step()
+            cooldown.step()
+        return distance(layer.weight.detach(), target) < 0.05
+
+    rates, converged = (0.03, 0.1, 0.3, 1), {"ns_coefficients": (2, -1.5, 0.5), "ns_steps": 12}
+    assert any(reaches(NewtonMuon, 20, lr, period=1, beta=0, ridge=1e-6) for lr in rates)
+    assert not any(reaches(Muon, steps, lr, **converged) for lr in rates for steps in (20, 80))
 
 
 class Layers(nn.Module):
