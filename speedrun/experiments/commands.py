@@ -6,6 +6,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
+from optimizers import Recipe, Stage
 from optimizers.settings import list_entries
 from speedrun.bundle.checks import one_examiner
 from speedrun.bundle.host import Host
@@ -14,7 +15,7 @@ from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
-from speedrun.experiments.sweep import ablations, grid_points, rank_variants, ranking_text, read_variant, variant_folder
+from speedrun.experiments.sweep import grid_points, rank_variants, ranking_text, read_variant, variant_folder
 from speedrun.logs.reports import as_json
 from speedrun.logs.result import MANIFEST
 from speedrun.presets import check_ranks
@@ -92,6 +93,13 @@ def attempt(options: Namespace) -> int:
     print(f"{this.recipe} at step {this.scored_step}: {standing(this)}.")
     print(f"Next: speedrun verify {shlex.quote(str(options.out))}")
     return status
+
+
+def ablations(recipe: Recipe, named: list[str]) -> list[tuple[str, ...]]:
+    """Each named stage left out in turn or, with none named, each stage of the hidden matrices."""
+    stages = [entry for entry in list_entries(recipe) if isinstance(entry.value, Stage)]
+    hidden = [f"hidden.{entry.name}" for entry in stages if entry.group.partition(".")[0] == "hidden"]
+    return [(f"{key}=off",) for key in dict.fromkeys(named or hidden or [entry.name for entry in stages])]
 
 
 @one_examiner()

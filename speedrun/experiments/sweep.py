@@ -5,8 +5,6 @@ import re
 from itertools import pairwise, product
 from typing import Any
 
-from optimizers import Recipe, Stage
-from optimizers.settings import list_entries
 from speedrun.disk import text_checksum
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, check_logs, ended_run, slug
@@ -45,13 +43,6 @@ def grid_points(axes: list[str]) -> list[tuple[str, ...]]:
     if (size := math.prod(map(len, choices))) > MOST_VARIANTS:
         raise Refusal(f"the grid has {size} points, and a sweep takes at most {MOST_VARIANTS}.")
     return list(product(*choices))
-
-
-def ablations(recipe: Recipe, named: list[str]) -> list[tuple[str, ...]]:
-    """Each named stage left out in turn or, with none named, each stage of the hidden matrices."""
-    stages = [entry for entry in list_entries(recipe) if isinstance(entry.value, Stage)]
-    hidden = [f"hidden.{entry.name}" for entry in stages if entry.group.partition(".")[0] == "hidden"]
-    return [(f"{key}=off",) for key in dict.fromkeys(named or hidden or [entry.name for entry in stages])]
 
 
 def variant_folder(name: str) -> str:

@@ -30,8 +30,11 @@ DISK_BYTES_PER_S, MOST_SHARE_OF_TIME = 5e8, 0.02
 class AttemptSupervisor(Supervisor):
     def resume(self) -> int:
         self.last_save = time.monotonic()
-        self.save_seconds = checkpoint_bytes(self.config, hasattr(self.optimizer, "refresh")) / DISK_BYTES_PER_S
+        self.save_seconds = checkpoint_bytes(self.config, self.refreshes()) / DISK_BYTES_PER_S
         return super().resume()
+
+    def refreshes(self) -> bool:
+        return hasattr(self.optimizer, "refresh")
 
     def is_checkpoint_due(self, step: int) -> bool:
         """On a signal; and at each tenth of the run, if that costs a small share of the time. Rank 0 decides."""
@@ -78,10 +81,13 @@ class SupervisorOfFormat2(AttemptSupervisor):
 
     def resume(self, *model_and_optimizer: Any) -> int:
         engine: Any = EngineOfFormat2(model_and_optimizer[1])
-        self.model, self.optimizer = model_and_optimizer[0], engine
+        self.model, self.optimizer, self.old = model_and_optimizer[0], engine, engine.old
         if self.saved is not None:
             self.saved["optimizer"] |= {"format": STATE_FORMAT, "steps": self.config.steps}
         return super().resume()
+
+    def refreshes(self) -> bool:
+        return hasattr(self.old, "background")
 
     def stepped(self, *_: Any) -> None:
         self.note_step()

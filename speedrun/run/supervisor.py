@@ -142,6 +142,7 @@ class Supervisor(Monitor):
     def resume(self) -> int:
         saved, self.saved = self.saved, None
         if saved is not None:
+            self.optimizer.finish_step()  # or else the weights of the warm-up would arrive after these
             self.model.load_state_dict(saved["model"])
             scatter_state(self.optimizer, saved["optimizer"])
             self.optimizer.zero_grad()  # which arms the measurements of that step
