@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from supervised_runs import NEWTON, finish, make_home, outcome
 
 torch.set_num_threads(1)
 # The server that forks the ranks of `helpers.Started` finds its modules by this alone.
@@ -66,3 +67,15 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def home(tmp_path):
+    return make_home(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """Its folder, and its losses and final weights."""
+    finish(home := make_home(tmp_path_factory.mktemp("unbroken")), *NEWTON, "--seed=1", "--checkpoint-dir=saved")
+    return home, outcome(home)

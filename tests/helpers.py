@@ -250,3 +250,7 @@ def train_steps(model, optimizer, steps, rank=0, ranks=1):
         optimizer.zero_grad()
         model(*(part.tensor_split(ranks)[rank] for part in toy_batch(step))).mul(ranks / 96).backward()
         optimizer.step()
+
+
+def assert_equal(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)

@@ -1,27 +1,37 @@
-"""What release 0.3.1 stored still opens, and goes on as that release would have.
+"""What earlier releases stored still opens, and goes on as they would have.
 
 stored/0.3.1.tar.xz was written by that release, on a CPU with one rank:
-- run/: the shards, run.json and the checkpoint of step 6, of RUN below at the toy sizes of test_runs.py.
+- run/: the shards, run.json and the checkpoint of step 6, of RUN below at the toy sizes of supervised_runs.py.
 - finished/: the log and the weights of that run, unbroken.
 - attempt/: `attempt muon --seeds 1 --steps 2 --preset tiny`.
 - classes.pt: two of the classes after three steps, the inputs of three more, and the weights after those.
+
+stored/0.4.0.tar.xz was written in the same way by that release, with `tiny` at the sizes of SIZES_OF_0_4 below:
+- run/: idea.py, the module that it imports, the shards, run.json and the checkpoint of step 6, of RUN_OF_0_4.
+- attempt/: `attempt contra-soft --seeds 2 --steps 14 --preset tiny`, of format 2. Seed 1 was stopped after step 7.
+- finished/: the log and the weights of that run, and the log of that seed, unbroken.
 """
 
+import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from helpers import ROOT, logged_losses, speedrun
 from sample_logs import verify
-from test_runs import finish
+from supervised_runs import finish
 
 import sample_gpt
 from optimizers import ContraSoftMuon, NewtonMuon
-from speedrun import RELEASE
+from speedrun import RELEASE, presets
 from speedrun.experiments.attempt import Attempt
+from speedrun.experiments.freezing import python_text_checksum
 
 # Today this has two lengths, another scored step and a shorter period.
 RUN = ["--recipe=newton", "--set=steps=6000", "--steps=12", "--checkpoint-dir=saved", "--resume"]
+RUN_OF_0_4 = ["--recipe=idea.py", "--steps=12", "--checkpoint-dir=saved", "--resume"]
+SIZES_OF_0_4 = {"model_dim": 8, "val_every": 4, "val_every_late": 4}  # where they differ from the toy sizes
 
 
 @pytest.fixture
@@ -68,3 +78,43 @@ def test_the_state_of_a_class_goes_on(stored, kind, settings):
         model(inputs).square().sum().backward()
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), saved["final"], rtol=0, atol=1e-4)
+
+
+@pytest.fixture
+def stored_by_0_4(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/stored/0.4.0.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def take_the_sizes_of_0_4():
+    presets.PRESETS["tiny"] = replace(presets.PRESETS["tiny"], **SIZES_OF_0_4)
+
+
+def test_a_run_of_a_recipe_file_goes_on_unless_its_helper_has_been_edited(stored_by_0_4):
+    home, unbroken, options = stored_by_0_4 / "run", stored_by_0_4 / "finished", {"prepare": take_the_sizes_of_0_4}
+    text = (helper := home / "own_helper.py").read_text()
+    helper.write_text(text.replace("SHARE = 0.5", "SHARE = 0.25"))
+    assert "the checksum of the module own_helper was" in finish(home, *RUN_OF_0_4, ranks=1, status=2, **options)
+    helper.write_text(text)
+    assert "Resumed after step 6 " in finish(home, *RUN_OF_0_4, ranks=1, **options)
+    [log] = home.glob("logs/*.txt")
+    assert logged_losses(log) == pytest.approx(logged_losses(unbroken / "log.txt"), abs=1e-4)
+    found, wanted = (sample_gpt.load_model(folder)[0].state_dict() for folder in (home / "saved", unbroken))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3)
+    assert f"after step 6 by release {RELEASE}" in speedrun("verify", log)[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_attempt_of_format_2_goes_on_from_its_checkpoint_and_its_seeds_are_pooled(stored_by_0_4, monkeypatch, ranks):
+    monkeypatch.chdir(stored_by_0_4)
+    saved = json.loads((stored_by_0_4 / "attempt/attempt.json").read_text())
+    assert saved["format"] == 2 and "yet to run seed 1" in verify("attempt")["refused"]
+    if saved["checksums"] != [python_text_checksum()]:
+        pytest.skip("the attempt trains on Python's own text, and this Python has another")
+    status, _, said = speedrun("attempt", "--out=attempt", f"--nproc-per-node={ranks}")
+    assert status == 0, said
+    log, wanted = stored_by_0_4 / "attempt/seed-1.txt", logged_losses(stored_by_0_4 / "finished/seed-1.txt")
+    assert "Resumed after step 7 " in log.read_text()
+    assert logged_losses(log) == pytest.approx(wanted, abs=1e-3)  # SOAP amplifies rounding
+    assert verify("attempt")["losses"] == [5.22027, logged_losses(log)[14]]

@@ -1,0 +1,147 @@
+"""The path that GPUs take, on the null GPU. A crash, a late compile or a new host wait fails here."""
+
+import json
+import subprocess
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.null_gpu
+
+EIGH, CHOLESKY = ("refresh", "descending_eigenvectors"), ("refresh", "cholesky_q")
+NEWTON = [("main", "Measuring.sum_grads"), ("main", "CovarianceProbe.collect"), ("main", "Newton.absorb")]
+# By recipe: its kinds of step, and every place at which one of them makes a thread wait for the GPU.
+EXPECTED = {
+    "frontier": (8, [EIGH, CHOLESKY, ("main", "descending_eigenvectors")]),
+    "contra-soft": (3, [EIGH, CHOLESKY]),
+    "soap-muon": (3, [EIGH, CHOLESKY]),
+    "newton": (2, NEWTON),
+}
+QUICK = ["--preset=tiny", "--steps=30", "--no-triton"]
+
+IDEA = """
+from dataclasses import dataclass
+import torch
+from optimizers import *
+
+CALLS = [0]
+
+@dataclass(frozen=True)
+class Idea(Stage):
+{}
+
+RECIPE = Recipe(steps=30, init=default_init, groups={{"*": Group([Idea()], lr=0.01)}})
+"""
+
+
+@pytest.fixture
+def dry_run(tmp_path):
+    def run(*options):
+        command = [ROOT / "run.sh", "dry-run", *options, "--json=report.json"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        said = done.stdout + done.stderr
+        assert (tmp_path / "report.json").exists(), said
+        report = json.loads((tmp_path / "report.json").read_text())
+        assert done.returncode == bool(report["faults"]), said
+        return report, said
+
+    return run
+
+
+def idea(tmp_path, stage="    def direction(self, update, step):\n        return update / 2"):
+    (tmp_path / "idea.py").write_text(IDEA.format(stage))
+    return "--recipe=idea.py"
+
+
+def attention_of(report):
+    return [name.split()[-1] for name in report["estimated"]["parts"] if "attention" in name]
+
+
+@pytest.mark.parametrize("recipe", EXPECTED)
+def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe):
+    (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe)
+    assert not report["faults"] and len(report["kinds"]) == kinds, said
+    assert sorted((wait["thread"], wait["place"].partition(":")[0]) for wait in report["waits"]) == sorted(waits)
+    assert report["attention"] == "cuDNN" and attention_of(report) == ["cudnn"]
+    parts = report["estimated"]["parts"]
+    assert not [name for name in parts if "uncosted" in name]
+    assert [name for name in parts if "tf32" in name] == ["optimizer: product tf32"] * (recipe == "frontier")
+    # 6 FLOPs for each weight and token: the simulation has seen every product of the model.
+    assert parts["model: product bf16"]["tflop"] == pytest.approx(6 * 768 * (144 * 768 + 50304) * 65536e-12, rel=0.01)
+
+
+def test_a_wait_in_an_ordinary_step_is_found(dry_run, tmp_path):
+    stage = "    def direction(self, update, step):\n        return update / update.norm().item()"
+    report, _ = dry_run(idea(tmp_path, stage), *QUICK, "--no-compile")
+    assert len(report["faults"]) == 1 and "Idea.direction: return update / update.norm().item()" in report["faults"][0]
+
+
+def test_a_late_compile_is_found(dry_run, tmp_path):
+    stage = (
+        "    def direction(self, update, step):\n        return update * (CALLS[0] > 0)\n"
+        "    def prepare_due(self, t):\n        return t == 20\n"
+        "    def prepare(self, grad, state):\n        CALLS[0] = 1"
+    )
+    report, _ = dry_run(idea(tmp_path, stage), *QUICK, "--rank=7")
+    assert len(report["faults"]) == 1 and "compiled after the warm-up" in report["faults"][0]
+
+
+def test_a_crash_that_only_a_gpu_has_is_found(dry_run, tmp_path):
+    stage = "    def direction(self, update, step):\n        return update @ torch.eye(update.size(-1))"
+    report, said = dry_run(idea(tmp_path, stage), *QUICK, "--no-compile")
+    assert "crashed" in report["faults"][0] and "same device" in said and "update @ torch.eye" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "kernel"),
+    [
+        (["--no-cudnn-attention"], "FlashAttention", "flash"),
+        (["--cudnn-attention", "--no-bf16"], "memory-efficient", "efficient"),
+        (["--recipe=gpt2-newton", "--set=Newton.period=8", "--nproc-per-node=1"], "cuDNN", "cudnn"),
+    ],
+)
+def test_no_option_ends_on_the_math_back_end(dry_run, options, name, kernel):
+    report, said = dry_run("--recipe=muon", *QUICK, "--no-compile", *options)
+    assert not report["faults"] and report["attention"] == name and attention_of(report) == [kernel], said
+
+
+# The recipe file goes into the script whole, so this patch is made on the null GPU too.
+FAILING_CUDNN = """
+import benchmarks.null_gpu.device as null_gpu
+
+def failing_attend(op, backend, is_backward, given, real=null_gpu.attend):
+    if backend == "cudnn" and is_backward:
+        raise RuntimeError("No execution plans support the graph.")
+    return real(op, backend, is_backward, given)
+
+null_gpu.attend = failing_attend
+"""
+
+
+def test_a_compiled_run_falls_back_if_cudnn_fails_in_the_backward_pass(dry_run, tmp_path):
+    recipe = idea(tmp_path)
+    with (tmp_path / "idea.py").open("a") as file:
+        file.write(FAILING_CUDNN)
+    report, said = dry_run(recipe, *QUICK)
+    assert not report["faults"] and attention_of(report) == ["flash"], said
+    assert report["attention"] == "FlashAttention, since cuDNN failed its trial"
+
+
+def test_the_compiler_does_not_advise_tf32(dry_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_LOGS", "recompiles")  # which shows the rank's output
+    monkeypatch.setenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")
+    stage = "    def direction(self, update, step):\n        return update @ update.mT @ update"
+    report, said = dry_run(idea(tmp_path, stage), *QUICK, "--nproc-per-node=1")
+    assert not report["faults"] and "step:0/" in said and "TensorFloat32" not in said
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [["uncompiled", "cudnn", "waits", "model", "train-muon", "time-muon", "profile"], ["train-newton", "time-newton"]],
+)
+def test_the_parts_of_the_gpu_report_run(tmp_path, parts):
+    command = [ROOT / "run.sh", "gpu-report", "--null-gpu", "--out", tmp_path, "--only", *parts]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    found = json.loads((tmp_path / "report.json").read_text())["parts"]
+    assert {name: part["status"] for name, part in found.items()} == dict.fromkeys(parts, "passed"), done.stdout
+    assert not any(part["lines"] or part["figures"] for part in found.values())  # they would be made up

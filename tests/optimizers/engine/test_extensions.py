@@ -1,0 +1,65 @@
+"""The refresh beside the next pass, and the warm-up of every phase."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import synthetic_step, toy_batch, toy_model, weights_of
+from torch.testing import assert_close
+
+from optimizers import Soap, build_optimizer, load_recipe
+
+
+def trained(recipe, steps, length=None, at_once=True, **options):
+    model = toy_model(recipe, num_layers=1)
+    optimizer = build_optimizer(recipe, model, length or steps, **options)
+    optimizer.refreshes_at_once = at_once
+    for step in range(steps):
+        synthetic_step(model, optimizer, step)
+    return model, optimizer
+
+
+def test_a_refresh_overlaps_the_next_pass_and_the_weights_do_not(monkeypatch):
+    twin, twin_optimizer = trained("soap-muon", 6, 7)
+    model, optimizer = trained("soap-muon", 5, 7, at_once=False)
+    optimizer.finish_refresh()
+    released, refresh = threading.Event(), Soap.refresh
+    monkeypatch.setattr(Soap, "refresh", lambda *args: released.wait(60) and refresh(*args))
+    synthetic_step(model, optimizer, 5)
+    assert_close(weights_of(model), weights_of(twin), rtol=0, atol=0)
+    assert model(*toy_batch(0)).isfinite() and not optimizer.pending.done()
+    threading.Timer(0.05, released.set).start()
+    assert_close(optimizer.state_dict(), twin_optimizer.state_dict(), rtol=0, atol=0)
+    monkeypatch.setattr(Soap, "refresh", lambda *_: 1 / 0)
+    synthetic_step(model, optimizer, 6)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+
+
+def test_the_refresh_thread_is_left_alone_when_no_refresh_is_due():
+    model, optimizer = trained("contra-soft", 0, 100, at_once=False)
+    started = []
+    for step in range(12):
+        synthetic_step(model, optimizer, step)
+        started += [step] * (optimizer.pending is not None)
+    assert started == [0, 10]
+
+
+@pytest.mark.parametrize("name", ["soap-muon", pytest.param("frontier", marks=pytest.mark.long)])
+def test_no_change_of_phase_compiles_anything_after_the_warm_up(name, graphs):
+    """One matrix of each kind of group, since tracing is slow."""
+    recipe = load_recipe(name)
+    groups = {"0": recipe.groups["blocks.*.attn.proj.weight"], "1": recipe.groups["proj.weight"]}
+    recipe, found = replace(recipe, groups=groups), []
+    for compiled in (True, False):
+        torch.manual_seed(0)
+        model = torch.nn.ParameterList([torch.randn(6, 6), torch.randn(9, 6)])
+        optimizer = build_optimizer(recipe, model, 20, compiled=compiled)
+        optimizer.warm_up(lambda: None)
+        warm = len(graphs)
+        for step in range(20):
+            synthetic_step(model, optimizer, step)
+        assert len(graphs) == warm == (5 if name == "frontier" else 2)
+        found.append(weights_of(model))
+    assert_close(*found, atol=1e-4, rtol=1e-4)
