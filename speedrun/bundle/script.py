@@ -81,7 +81,7 @@ def write_script(config: "Config", trainer_file: Path | None = None) -> str:
     """The same text for the same settings and source, wherever it is made."""
     optimizer, linker, ending = link_run(config, trainer_file, for_cpu=config.device == "cpu")
     parts = optimizer.parts(linker)
-    trainer = [module for module in parts.others if module.name not in ("older_gpt", ending.name)]
+    trainer = sorted((one for one in parts.others if one.name not in ("older_gpt", ending.name)), key=lambda m: m.name)
     own = [*(module for module in parts.others if module.name == "older_gpt"), ending]
     texts = [*parts[:3], linker.our_text(trainer), f"{parts.extensions}\n{linker.our_text(own)}"]
     sections = numbered(TITLES, texts)

@@ -23,7 +23,7 @@ COUNTER = "GAIN = 1\ndef configure(gain):\n    global GAIN\n    GAIN = gain\ndef
 # By name: the top of the recipe file, its stage's factor, and its other files. Python makes each factor 3.
 CASES = {
     "a registry": (
-        "T = {}\ndef register(name):\n    return lambda f: T.setdefault(name, f)\n@register('a')\ndef three(): return 3",
+        "T = {}\ndef register(name):\n    return lambda f: T.setdefault(name, f)\n@register('a')\ndef f(): return 3",
         "T['a']()",
         {},
     ),
@@ -144,19 +144,15 @@ def test_the_text_is_as_written_and_in_the_order_that_it_runs(tmp_path):
 @pytest.mark.parametrize(
     ("top", "factor"),
     [
-        ("rank = 3\ndef other(): ...\nfrom helper import NAME", "globals()[NAME]"),
-        ("import optimizers.matrices as m\nm.gram = lambda x: 0 * x[..., :1] @ x[..., :1].mT\nPHASE = 1", "1"),
-        ("import sys\nGAIN = 3 if sys.modules.get('optimizers') and 'recipe' in __name__ else 1", "GAIN"),
+        ("from helper import get\nNAME = 2", "get()"),  # the helper's own NAME gets another name
+        ("import optimizers.matrices as m\nm.schatten4 = m.frobenius", "1"),  # as a module, Soap keeps the old one
+        ("GAIN = 3 if 'recipe' in __name__ else 1", "GAIN"),
     ],
 )
 def test_a_script_that_would_differ_from_its_recipe_is_refused(tmp_path, monkeypatch, top, factor):
-    monkeypatch.setattr("optimizers.matrices.gram", sys.modules["optimizers.matrices"].gram)
-    path = write_files(tmp_path, top, factor, {"helper.py": "NAME = 'rank'"})
-    if "globals" in factor:  # the helper's own `rank` takes another name
-        (tmp_path / "helper.py").write_text("rank = 5\nNAME = 'rank'\ndef get(): return globals()[NAME]")
-        path.write_text(path.read_text().replace("globals()[NAME]", "get()").replace("import NAME", "import get"))
-    elif "PHASE" in top:
-        path.write_text(path.read_text().replace("Mine()]", "Soap(period=1), Mine()]"))
+    monkeypatch.setattr("optimizers.matrices.schatten4", sys.modules["optimizers.matrices"].schatten4)
+    path = write_files(tmp_path, top, factor, {"helper.py": "NAME = 5\ndef get(): return globals()['NAME']"})
+    path.write_text(path.read_text().replace("Mine()]", "Soap(period=1), Mine()]"))
     with pytest.raises(Refusal, match="would not do what the recipe does"):
         check_script(toy_config("--recipe", path))
 

@@ -213,7 +213,7 @@ def test_a_script_is_short_and_its_contents_lead_to_its_parts():
 
 def test_the_engine_and_the_trainer_are_the_same_text_for_every_recipe_and_each_recipe_is_as_written():
     common = set()
-    for name in RECIPE_NAMES:
+    for name in (name for name in RECIPE_NAMES if not name.startswith("gpt2")):  # those have another model
         options = trainer_parser("").parse_args(["--recipe", name])
         parts = parts_of(write_script(config_elsewhere(options)))
         common.add(parts[3] + parts[4])

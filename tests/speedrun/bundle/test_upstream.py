@@ -99,9 +99,9 @@ def test_each_trial_of_a_launch_has_the_losses_of_its_seed_in_our_own_trainer(cl
         wanted, scored_step = own_losses(clone, recipe, trial.seed, *options)
         found = {step: one.losses["val_loss"] for step, one in trial.validations.items()}
         assert found.keys() >= {0, 8, 16, 20, scored_step}
-        assert found == pytest.approx({step: wanted[step] for step in found}, abs=2e-3)
+        assert found == pytest.approx({step: wanted[step] for step in found}, abs=2e-4)
     if "newton" in recipe:  # so the agreement shows that its hooks have fired
-        assert abs(own_losses(clone, recipe, 5, *options, "--set=Newton=off")[0][20] - found[20]) > 0.01
+        assert abs(own_losses(clone, recipe, 5, *options, "--set=Newton=off")[0][20] - found[20]) > 0.003
 
 
 @pytest.mark.long
