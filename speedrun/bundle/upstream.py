@@ -79,6 +79,7 @@ if trial == 0:
     optimizer = build_optimizer(CONFIG.recipe, model, train_steps, "bfloat16" if on_gpu else "float32", on_gpu)
 else:
     optimizer.restart()
+optimizer.warm_up(lambda: None)  # compile each phase of the optimizer; it sees no data and changes nothing
 optimizers = [optimizer]{validation}
 
 def set_hparams(step):  # the optimizer follows the recipe's schedules by itself
