@@ -143,6 +143,19 @@ def test_newton_muon_counts_the_training_tokens_once(how, graphs):
     assert "down.weight: NewtonMuon, 6×24, covariance in 4 blocks" in repr(optimizer)
 
 
+def test_layers_that_read_one_input_but_differ_in_their_past_keep_their_own_covariances():
+    model = Layers()
+    optimizer = NewtonMuon(model, period=1, beta=0.5)
+    for step in range(2):
+        optimizer.zero_grad()
+        model(torch.randn(16, 6)).backward()
+        if step == 0:
+            model.b.zero_grad()
+        optimizer.step()
+    a, b = (optimizer.state[layer.weight]["covariance"] for layer in (model.a, model.b))
+    assert distance(a, b) > 0.1
+
+
 def test_an_input_that_three_layers_read_is_measured_once():
     def operations(period):
         model = toy_model(num_layers=1)

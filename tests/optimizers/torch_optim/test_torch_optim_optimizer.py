@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
-from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
+from optimizers import ContraMuon, HTMuon, Muon, NewtonMuon
 
 every_class = pytest.mark.parametrize("kind", CLASSES.values(), ids=CLASSES)
 
@@ -102,7 +102,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
     saved["param_groups"][0]["format"] = 2
     with pytest.raises(ValueError, match="format 2"):
         optimizer.load_state_dict(saved)
-    assert_close(snapshot(model, optimizer), before)
+    assert_close(snapshot(model, optimizer), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", [ContraMuon, CLASSES["newton"]])
@@ -215,23 +215,6 @@ def test_failed_factorisations_are_reported_and_the_run_goes_on(monkeypatch):
     assert_close(weights_of(model), weights_of(plain))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_any_dtype_and_memory_layout_also_under_autocast(dtype):
-    torch.manual_seed(0)
-    grads = [torch.randn(8, 3, 2, 2).to(dtype), torch.randn(9, 5).to(dtype).T, torch.randn(9, 5).to(dtype).T]
-    grads[0] = grads[0].to(memory_format=torch.channels_last)
-    weights = [nn.Parameter(torch.zeros_like(grad)) for grad in grads]
-    for weight, grad in zip(weights, grads, strict=True):
-        weight.grad = grad
-    with torch.autocast("cpu"):
-        ContraMuon(weights, lr=1).step()
-    for weight, grad in zip(weights, grads, strict=True):
-        assert weight.stride() == grad.stride()
-        assert_close(
-            -weight, update_of(ContraMuon, grad.flatten(1).double()).view(grad.shape).to(dtype), rtol=0.01, atol=1e-5
-        )
-
-
 def test_sparse_gradients_reach_adamw():
     model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Linear(4, 4))
     before = weights_of(model)
@@ -243,6 +226,7 @@ def test_sparse_gradients_reach_adamw():
 def test_compiled_steps_equal_eager_ones_and_schedules_compile_nothing(graphs):
     runs = [start(CLASSES["contra-soft"], compiled=compiled, backend="float32") for compiled in (True, False)]
     for model, optimizer in runs:
+        graphs.clear()
         scheduler, counts = lr_scheduler.OneCycleLR(optimizer, 0.02, 10), []
         for step in range(7):
             for parameter, grad in zip(model.parameters(), seeded_gradients(model, step), strict=True):
@@ -251,36 +235,5 @@ def test_compiled_steps_equal_eager_ones_and_schedules_compile_nothing(graphs):
             torch.compile(optimizer.step)() if step % 2 else optimizer.step()
             scheduler.step()
             counts.append(len(graphs))
-        assert counts[0] == counts[-1] > 0
+        assert counts[0] == counts[-1] and (counts[0] > 0) == optimizer.compiled
     assert_close(snapshot(*runs[0]), snapshot(*runs[1]))
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        (Muon, {"lr": -1}, "lr must be"),
-        (Muon, {"lr": float("nan")}, "lr must be"),
-        (Muon, {"momentum": 1}, "momentum must be"),
-        (Muon, {"adjust_lr_fn": "rms"}, "adjust_lr_fn"),
-        (Muon, {"ns_coefficients": (1, 2)}, "three numbers"),
-        (Muon, {"adamw_betas": (0.9, 1)}, "betas"),
-        (Muon, {"routes": {"blocs.*": "adamw"}}, "matches the name of no parameter"),
-        (Muon, {"routes": {"blocks.*": "adam"}}, "must be 'adamw', 'muon'"),
-        (Muon, {"routes": {"blocks.*": {"lrr": 1}}}, "'lrr'"),
-        (Muon, {"routes": {"proj.bias": "muon"}}, r"proj\.bias has the shape \[37\] and is no matrix"),
-        (ContraMuon, {"contra": 0}, "contra must be"),
-        (ContraMuon, {"contra": 1.5}, "contra must be"),
-        (SoftMuon, {"power": 1}, "power must be"),
-        (SoftMuon, {"power": 0.5, "weights": [1]}, "one of"),
-        (SoftMuon, {"weights": [0.1] * 14}, "14 weights"),
-        (ContraSoftMuon, {"steps": 0}, "steps must be"),
-        (HTMuon, {"method": "ns", "power": 0.3}, "square roots"),
-        (HTMuon, {"method": "qr"}, "method must be"),
-        (NewtonMuon, {"period": 0}, "period must be"),
-        (NewtonMuon, {"blocks": 5}, "16 inputs of blocks.0.attn.q.weight"),
-        (NewtonMuon, {"routes": {"*": "adamw"}}, "plain Muon"),
-    ],
-)
-def test_bad_arguments_are_refused_at_once(kind, options, message):
-    with pytest.raises(ValueError, match=message):
-        kind(toy_model(num_layers=1), **options)

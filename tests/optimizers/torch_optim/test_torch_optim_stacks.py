@@ -1,0 +1,42 @@
+"""Stacking the parameters changes neither their layout nor what `optimizer.state` means."""
+
+import pytest
+import torch
+from helpers import (
+    update_of,
+)
+from torch import nn
+from torch.testing import assert_close
+
+from optimizers import ContraMuon
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_any_dtype_and_memory_layout_also_under_autocast(dtype):
+    torch.manual_seed(0)
+    grads = [torch.randn(8, 3, 2, 2).to(dtype), torch.randn(9, 5).to(dtype).T, torch.randn(9, 5).to(dtype).T]
+    grads[0] = grads[0].to(memory_format=torch.channels_last)
+    weights = [nn.Parameter(torch.zeros_like(grad)) for grad in grads]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad
+    with torch.autocast("cpu"):
+        ContraMuon(weights, lr=1).step()
+    for weight, grad in zip(weights, grads, strict=True):
+        assert weight.stride() == grad.stride()
+        assert_close(
+            -weight, update_of(ContraMuon, grad.flatten(1).double()).view(grad.shape).to(dtype), rtol=0.01, atol=1e-5
+        )
+
+
+def test_state_that_the_user_replaces_or_removes_takes_effect():
+    torch.manual_seed(0)
+    kept, replaced, removed = weights = [nn.Parameter(torch.zeros(4, 4)) for _ in range(3)]
+    grad, optimizer = torch.randn(4, 4), ContraMuon(weights, momentum=0.5)
+    for weight in weights:
+        weight.grad = grad
+    optimizer.step()
+    optimizer.state[replaced]["momentum_buffer"] = 3 * grad
+    del optimizer.state[removed]
+    optimizer.step()
+    for weight, factor in ((kept, 0.75), (replaced, 2), (removed, 0.5)):
+        assert_close(optimizer.state[weight]["momentum_buffer"], factor * grad)
