@@ -223,7 +223,7 @@ def run_alone(script, folder, ranks=2):
 
 
 def documented_recipe():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs/writing.md").read_text(), re.DOTALL)[1]
 
 
 def update_of(kind, grad, group=None, **options):

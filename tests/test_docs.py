@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from dataclasses import MISSING, fields, is_dataclass
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, synthetic_step, toy_model
 
+import optimizers
 from benchmarks.dry_run import dry_run_parser
 from speedrun.cli import speedrun_parser
 
@@ -33,3 +35,36 @@ def test_the_commands_to_copy_are_understood():
             assert dry_run_parser().parse_args(words[1:])
             continue
         assert speedrun_parser().parse_args(words if words and words[0][0] != "-" else ["train", *words]).function
+
+
+def signature_of(kind):
+    def shown(field):
+        named = {optimizers.NS12: "NS12"}.get(field.default) or repr(field.default).replace("'", '"')
+        return field.name if field.default is MISSING else f"{field.name}={named}"
+
+    given = [field for field in fields(kind) if field.init]
+    return f"{kind.__name__}({'*, ' * any(field.kw_only for field in given)}{', '.join(map(shown, given))})"
+
+
+def test_the_reference_has_the_signature_and_defaults_of_every_stage_and_schedule():
+    kinds = [getattr(optimizers, name) for name in set(optimizers.__all__) - {"Clock", "Step"}]
+    wanted = [signature_of(kind) for kind in kinds if isinstance(kind, type) and is_dataclass(kind)]
+    listed = re.findall(r"(?m)^\| `(\w+\(.*?\))` \|", (ROOT / "docs/reference.md").read_text())
+    assert sorted(listed) == sorted(wanted) and len(listed) > 40
+
+
+def test_the_guide_names_every_hook_of_a_stage():
+    page = (ROOT / "docs/writing.md").read_text()
+    assert [name for name in vars(optimizers.Stage) if name[0] != "_" and not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_each_recipe_of_the_guide_takes_other_steps_than_muon(tmp_path, number):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing.md").read_text(), re.DOTALL)
+    (tmp_path / "idea.py").write_text(examples[number])
+    weights = []
+    for recipe in (str(tmp_path / "idea.py"), "muon"):
+        optimizer = optimizers.build_optimizer(recipe, model := toy_model(recipe))
+        synthetic_step(model, optimizer, 0)
+        weights.append(model.blocks[0].mlp.fc.weight)
+    assert weights[0].isfinite().all() and not weights[0].equal(weights[1])
