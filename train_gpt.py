@@ -7,7 +7,6 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 """
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -144,13 +143,13 @@ def softmax_error(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor:
 
 
 class ChunkedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, score: Callable[..., Any], learns: bool, targets: Tensor, x: Tensor, *head: Tensor) -> Tensor:
-        grads, cast = [torch.zeros_like(upcast(p)) for p in head if learns], [p.detach().type_as(x) for p in head]
+    @staticmethod  # with the weight among the starred arguments, torch.compile miscounts them and leaves out `ctx`
+    def forward(ctx: Any, score: Any, learns: bool, targets: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+        grads = [torch.zeros_like(upcast(p)) for p in (weight, *bias) if learns]
+        cast = [p.detach().type_as(x) for p in (weight, *bias)]
         # 4 MB of logits stay in a CPU's cache, and 2 GB keep a GPU's products large.
-        count = math.ceil(len(x) / max(64, (2**20 if x.is_cpu else 2**30) // len(head[0])))
-        chunks = zip(x.detach().chunk(count), targets.chunk(count), strict=True)
-        scores = [score(rows, wanted, grads, *cast) for rows, wanted in chunks]
+        n = math.ceil(len(x) / max(64, (2**20 if x.is_cpu else 2**30) // len(weight)))
+        scores = [score(*chunk, grads, *cast) for chunk in zip(x.detach().chunk(n), targets.chunk(n), strict=True)]
         if learns:
             ctx.save_for_backward(torch.cat([grad for _, grad in scores]), *grads)
         return torch.stack([loss for loss, _ in scores]).sum()

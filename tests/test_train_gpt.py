@@ -151,6 +151,13 @@ def test_the_loss_is_that_of_the_logits_even_large_ones(recipe):
         torch.autograd.grad(model(inputs, targets), model.embed.weight, create_graph=True)
 
 
+@pytest.mark.parametrize("recipe", ["muon", "gpt2-muon"])
+def test_a_model_that_is_compiled_whole_can_be_validated(recipe):
+    model = toy_model(recipe, num_layers=1)
+    with torch.no_grad():
+        assert_close(torch.compile(model, fullgraph=True, backend="eager")(*toy_batch(0)), model(*toy_batch(0)))
+
+
 def test_a_sequence_may_be_longer_than_the_benchmarks():
     model, tokens = toy_model(num_layers=1), torch.randint(37, (1, 1030), generator=torch.Generator().manual_seed(0))
     assert_close(model(tokens, tokens), plain_loss(weights_of(model), tokens, tokens, head_dim=8))
