@@ -34,7 +34,7 @@ def stir(model: torch.nn.Module) -> None:
 
 
 def check_model(bench: Bench) -> Iterator[str]:
-    """The fused, chunked and compiled passes, against the plain model in float32."""
+    """The chunked and compiled passes, against the plain model in float32."""
     ours = Ours(config := bench.short_config(), bench.device)
     yield f"attention: {ours.attention}"
     stir(ours.model)

@@ -106,7 +106,6 @@ def check_training(bench: Bench, recipe: str, may_compile: bool = True) -> Itera
     first, last = (run.validations[step].losses["val_loss"] for step in (0, TRAINED_STEPS))
     seconds, late = run.validations[TRAINED_STEPS].seconds, count_graphs() - console.graphs
     bench.figures |= {"first_loss": first, "last_loss": last, "seconds": seconds}
-    yield from (line for line in run.header if line.startswith("Attention: "))
     yield f"the loss went from {first:.3f} to {last:.3f} in {seconds:.1f} s"
     bench.require(last < first - 0.1, "the loss did not fall")
     assert not late, f"{late} graphs were compiled after the clock had started"

@@ -105,16 +105,18 @@ def test_no_option_ends_on_the_math_back_end(dry_run, options, name, kernel):
     assert not report["faults"] and report["attention"] == name and attention_of(report) == [kernel], said
 
 
-# The recipe file goes into the script whole, so this patch is made on the null GPU too.
+# The recipe file goes into the script whole, so each rank makes this patch. An import would bring in a copy instead.
 FAILING_CUDNN = """
-import benchmarks.null_gpu.device as null_gpu
+import sys
 
-def failing_attend(op, backend, is_backward, given, real=null_gpu.attend):
+def failing_attend(op, backend, is_backward, given):
     if backend == "cudnn" and is_backward:
         raise RuntimeError("No execution plans support the graph.")
-    return real(op, backend, is_backward, given)
+    return real_attend(op, backend, is_backward, given)
 
-null_gpu.attend = failing_attend
+null_gpu = sys.modules.get("benchmarks.null_gpu.device")
+if null_gpu is not None:
+    real_attend, null_gpu.attend = null_gpu.attend, failing_attend
 """
 
 
