@@ -8,6 +8,7 @@ The benchmark fixes the model, the data and the batch. A recipe gives the initia
 
 import math
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.optimizer import Engine, compiled_by_shape, upcast
 from optimizers.inits import seed_everything
 from speedrun.data.shards import Tokens
-from speedrun.run.config import Config, usual_sizes, validates_at
+from speedrun.presets import architecture_of
+from speedrun.run.config import Config, validates_at
 from speedrun.run.monitor import Monitor
 
 # ---- The model. Activations have the embedding's dtype, bf16 on a GPU. Other weights are cast for use. ----
@@ -172,11 +174,8 @@ class Head(Linear):
 
 
 def model_class(recipe: Recipe) -> type[nn.Module]:
-    if not recipe.older_model:
-        return GPT
-    from older_gpt import OlderGPT
-
-    return OlderGPT
+    module, name, *_ = architecture_of(recipe)
+    return globals().get(name) or getattr(import_module(module), name)
 
 
 def build_model(
@@ -188,8 +187,8 @@ def build_model(
 ) -> nn.Module:
     """The recipe's model with its initial weights, in float32 on the CPU. The sizes default to its benchmark's."""
     recipe = load_recipe(recipe)
-    usual = usual_sizes(recipe)
-    vocab_size, head_dim = vocab_size or usual["vocab_size"], head_dim or usual["head_dim"]
+    usual = architecture_of(recipe)
+    vocab_size, head_dim = vocab_size or usual.vocab_size, head_dim or usual.head_dim
     if model_dim % head_dim or head_dim % 4:
         raise ValueError(f"head_dim={head_dim} must divide model_dim={model_dim} and be a multiple of 4")
     model = model_class(recipe)(vocab_size, num_layers, model_dim, head_dim)

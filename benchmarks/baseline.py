@@ -32,19 +32,20 @@ class Baseline:
         )
 
     def gather(self) -> None:
-        for start in range(0, len(self.dealt), self.ranks) if dist.is_initialized() else ():
-            matrices = [self.weights[name].detach() for name in self.dealt[start : start + self.ranks]]
-            # gloo wants equal shapes, so each goes as a flat row of the round's largest size.
-            rows = matrices[0].new_empty(self.ranks, max(matrix.numel() for matrix in matrices))
-            if all(matrix.numel() == rows.size(1) for matrix in matrices):
-                padded = [matrix.view(-1) for matrix in matrices] + list(rows[len(matrices) :])
-                dist.all_gather(padded, padded[self.rank])
-                continue
-            for matrix, row in zip(matrices[self.rank : self.rank + 1], rows[self.rank :], strict=False):
-                row[: matrix.numel()] = matrix.view(-1)
-            dist.all_gather(list(rows), rows[self.rank])
-            for matrix, row in zip(matrices, rows, strict=False):
-                matrix.copy_(row[: matrix.numel()].view_as(matrix))
+        if dist.is_initialized():
+            for start in range(0, len(self.dealt), self.ranks):
+                matrices = [self.weights[name].detach() for name in self.dealt[start : start + self.ranks]]
+                # gloo wants equal shapes, so each goes as a flat row of the round's largest size.
+                rows = matrices[0].new_empty(self.ranks, max(matrix.numel() for matrix in matrices))
+                if all(matrix.numel() == rows.size(1) for matrix in matrices):
+                    padded = [matrix.view(-1) for matrix in matrices] + list(rows[len(matrices) :])
+                    dist.all_gather(padded, padded[self.rank])
+                    continue
+                for matrix, row in zip(matrices[self.rank : self.rank + 1], rows[self.rank :], strict=False):
+                    row[: matrix.numel()] = matrix.view(-1)
+                dist.all_gather(list(rows), rows[self.rank])
+                for matrix, row in zip(matrices, rows, strict=False):
+                    matrix.copy_(row[: matrix.numel()].view_as(matrix))
 
     def backpropagate(self, batch: list[tuple[Tensor, Tensor]]) -> Tensor:
         getattr(self.optimizer, "before_gradient", lambda: None)()
@@ -58,8 +59,9 @@ class Baseline:
 
     @torch.no_grad()
     def update(self) -> None:
-        for weight in self.weights.values() if dist.is_initialized() else ():
-            dist.all_reduce(weight.grad)
+        if dist.is_initialized():
+            for weight in self.weights.values():
+                dist.all_reduce(weight.grad)
         self.optimizer.step()
         self.model.zero_grad()
 

@@ -152,6 +152,7 @@ def count_all(recipe: str, rank_counts: list[int]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for ranks in rank_counts:
         found[str(ranks)] = {side: count_step(side == "ours", recipe, ranks) for side in ("baseline", "ours")}
-        for side, counted in found[str(ranks)].items() if ranks == 8 else ():
-            counted["busiest_over_mean"] = busiest_over_mean(side == "ours", recipe, ranks)
+        if ranks == 8:
+            for side, counted in found[str(ranks)].items():
+                counted["busiest_over_mean"] = busiest_over_mean(side == "ours", recipe, ranks)
     return found

@@ -138,9 +138,10 @@ class PlainFrontier(PlainSoapMuon):
 
     def before_gradient(self) -> None:
         super().before_gradient()
-        for name, weight in self.weights.items() if self.t > 2100 else ():
-            self.state[name]["restore"] = weight.clone()
-            weight += 0.45 * clip((self.t - 2100) / 100) * (weight - self.state[name]["tail"])
+        if self.t > 2100:
+            for name, weight in self.weights.items():
+                self.state[name]["restore"] = weight.clone()
+                weight += 0.45 * clip((self.t - 2100) / 100) * (weight - self.state[name]["tail"])
 
     def adam(self, name: str, grad: Tensor) -> Tensor:
         state = self.state[name]

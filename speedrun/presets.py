@@ -1,6 +1,7 @@
-"""The sizes of the model, the batch and the validation."""
+"""The two models, and the sizes of a model, a batch and a validation."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from speedrun.errors import Refusal
 
@@ -45,3 +46,22 @@ PRESETS = {
         steps=300, val_tokens=32_768, val_every=50, val_every_late=25,
     ),
 }  # fmt: skip
+
+
+class Architecture(NamedTuple):
+    """A model's class, and what its own benchmark fixes."""
+
+    module: str
+    name: str
+    vocab_size: int  # for GPT-2's tokens
+    head_dim: int
+    val_every: int | None = None
+    takes_mean_loss: bool = False  # the optimizer gets the gradient of the mean loss, not of the sum
+
+
+BENCHMARK_GPT = Architecture("train_gpt", "GPT", vocab_size=50304, head_dim=128)
+OLDER_GPT = Architecture("older_gpt", "OlderGPT", vocab_size=50257, head_dim=64, val_every=100, takes_mean_loss=True)
+
+
+def architecture_of(recipe: Any) -> Architecture:
+    return OLDER_GPT if recipe.older_model else BENCHMARK_GPT

@@ -15,7 +15,7 @@ def test_the_older_model_has_its_own_sizes_and_the_mean_loss():
     config = config_elsewhere(trainer_parser("test").parse_args(["--recipe=gpt2-muon"]))
     assert (config.vocab_size, config.head_dim, config.batch_tokens) == (50257, 64, 524288)
     assert [step for step in range(6201) if validates_at(config, step)] == list(range(0, 6201, 100))
-    assert config.departure().startswith("NOT THE BENCHMARK: head_dim is 64, not 128; vocab_size is 50257")
+    assert config.departure() == "NOT THE BENCHMARK: the model is that of Track 1's record 4."
     model, twin = toy_model("gpt2-muon"), toy_model("gpt2-muon")
     loss = twin(*toy_batch(0))
     assert train_gpt.backpropagate(model, [toy_batch(0)], config) == loss

@@ -101,6 +101,7 @@ class Branching(Engine):
         for t in list(phases.values())[1:]:
             self.t = t
             self.step()
+        self.finish_step()
         self.t = now
 
 

@@ -218,6 +218,7 @@ class Engine:
         backward()
         self.zero_grad()
         self.step()  # with no gradients, every graph runs and every result is masked
+        self.finish_step()
         self.t -= 1
 
     @contextmanager

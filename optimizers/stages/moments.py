@@ -122,7 +122,7 @@ class RoundedMoments(Stage):
     needs = (Adam,)
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
-        for key in ("mean", "square") if "mean" in step.state else ():
+        for key in (key for key in ("mean", "square") if key in step.state):
             step.state[key] = when(self.during, step.as_stored(step.state[key]), step.state[key])
         return update
 

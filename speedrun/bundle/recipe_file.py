@@ -86,7 +86,8 @@ def read_recipe_file(path: Path) -> RecipeFile:
     """The modules of an earlier file are forgotten first: this one may have other modules of the same names."""
     if last_loaded and is_current(last_loaded[0], path):
         return last_loaded[0]
-    for name in (*(last_loaded.pop().modules if last_loaded else ()), recipe_module_name(path)):
+    earlier = last_loaded.pop().modules if last_loaded else {}
+    for name in (*earlier, recipe_module_name(path)):
         sys.modules.pop(name, None)
     before = set(sys.modules)
 

@@ -13,6 +13,7 @@ from speedrun.data.shards import FINEWEB_FOLDER
 from speedrun.data.sources import FineWeb
 from speedrun.disk import text_checksum
 from speedrun.logs.reading import seed_line
+from speedrun.presets import OLDER_GPT, architecture_of
 
 if TYPE_CHECKING:
     from speedrun.run.config import Config
@@ -59,7 +60,7 @@ def write_ending(config: "Config", optimizer: OptimizerText) -> Module:
     named = [field.name for field in fields(config) if field.name not in ("seed", "recipe", "recipe_file")]
     arguments = [f"recipe={optimizer.recipe}", *(f"{name}={writer.write(getattr(config, name))}" for name in named)]
     opening, _, rest = bracketed("SimpleNamespace(", arguments, ")").partition("\n")
-    model_module, model = ("older_gpt", "OlderGPT") if config.recipe.older_model else ("train_gpt", "GPT")
+    model_module, model = architecture_of(config.recipe)[:2]
     source = ENDING.format(
         imports=optimizer.import_line + writer.imports(),
         model_module=model_module,
@@ -81,8 +82,10 @@ def write_script(config: "Config", trainer_file: Path | None = None) -> str:
     """The same text for the same settings and source, wherever it is made."""
     optimizer, linker, ending = link_run(config, trainer_file, for_cpu=config.device == "cpu")
     parts = optimizer.parts(linker)
-    trainer = sorted((one for one in parts.others if one.name not in ("older_gpt", ending.name)), key=lambda m: m.name)
-    own = [*(module for module in parts.others if module.name == "older_gpt"), ending]
+    trainer = sorted(
+        (one for one in parts.others if one.name not in (OLDER_GPT.module, ending.name)), key=lambda m: m.name
+    )
+    own = [*(module for module in parts.others if module.name == OLDER_GPT.module), ending]
     texts = [*parts[:3], linker.our_text(trainer), f"{parts.extensions}\n{linker.our_text(own)}"]
     sections = numbered(TITLES, texts)
     imports = "\n".join([*linker.future_imports(), *linker.import_lines()])

@@ -25,6 +25,7 @@ from optimizers.settings import list_entries, with_changes
 from speedrun.bundle.modules import is_installed
 from speedrun.bundle.recipe_file import noting_variables
 from speedrun.bundle.reference import is_benchmark_model
+from speedrun.presets import architecture_of
 
 SCRIPT_MODULE = "run_script"
 TOY_VOCABULARY, TOY_WIDTH, TOY_HEAD, SMALL_VOCABULARY = 64, 32, 16, 256
@@ -193,17 +194,17 @@ def run_recipe(job: Job) -> Outcome:
     return run_toy(job, recipe, load_trainer(job.trainer_file).model_class(recipe), ShardedOptimizer, Outcome())
 
 
-def architecture_of(job: Job, script: LoadedScript) -> Any:
+def model_class_of(job: Job, script: LoadedScript) -> Any:
     """Upstream's model has fixed heads and a bf16 embedding, so ours stands in for it."""
     if job.is_hosted:
         return load_trainer(job.trainer_file).GPT
-    return script.OlderGPT if script.CONFIG.recipe.older_model else script.GPT
+    return getattr(script, architecture_of(script.CONFIG.recipe).name)
 
 
 def run_script(job: Job) -> Outcome:
     with loaded_script(job, outcome := Outcome()) as script:
         if script is not None:
-            run_toy(job, script.CONFIG.recipe, architecture_of(job, script), script.build_optimizer, outcome)
+            run_toy(job, script.CONFIG.recipe, model_class_of(job, script), script.build_optimizer, outcome)
     return outcome
 
 
@@ -238,7 +239,7 @@ def check_model(job: Job) -> Outcome:
     with loaded_script(job, outcome := Outcome()) as script:
         if script is None:
             return outcome
-        recipe, architecture, sizes = script.CONFIG.recipe, architecture_of(job, script), job.sizes
+        recipe, architecture, sizes = script.CONFIG.recipe, model_class_of(job, script), job.sizes
         sizes = sizes if all(sizes) else (SMALL_VOCABULARY, 2, TOY_WIDTH, TOY_HEAD)
         try:
             with torch.device(trial_device(4 * sizes[2])):

@@ -148,7 +148,9 @@ def ranking_text(rows: list[dict[str, Any]]) -> str:
     for place, row in enumerate(rows, start=1):
         mean = with_interval(row["mean"], row["mean_interval"], 5)
         lines.append(line(place, row["step"], mean, difference_text(row), reach_text(row), row["variant"]))
-    note = f"± is a 95% t-interval over {rows[0]['n']} seeds, paired for differences, and not upcast for many variants."
+    note = (
+        f"± is a 95% t-interval over {rows[0]['n']} seeds, paired for differences, and not widened for many variants."
+    )
     [baseline] = [row for row in rows if row["baseline"]]
     if others := sorted({row["steps"] for row in rows if not row["same_length"]}):
         lines.append(

@@ -7,8 +7,8 @@ from typing import Any
 
 from optimizers import Recipe
 from speedrun.logs.reading import NOT_THE_BENCHMARK
-from speedrun.logs.rules import BENCHMARK_SIZES, OTHER_MODEL, wrong_sizes
-from speedrun.presets import BENCHMARK
+from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
+from speedrun.presets import BENCHMARK, OLDER_GPT, architecture_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,8 @@ class Config:
         """The line of the log that says why this run is not the benchmark. It is empty if the run is."""
         found = {
             f"the preset is {self.preset}, not {BENCHMARK}": self.preset != BENCHMARK,
-            OTHER_MODEL: self.benchmark_model is False,
+            "the model is that of Track 1's record 4": (is_older := architecture_of(self.recipe) is OLDER_GPT),
+            OTHER_MODEL: self.benchmark_model is False and not is_older,
             "the data is not FineWeb": str(self.data) != "FineWeb",
             "the activations are not bf16": not self.bf16,
         }
@@ -69,8 +70,3 @@ def validates_at(config: Config, step: int) -> bool:
     recipe, every = config.recipe, config.val_every if 10 * step < 9 * config.steps else config.val_every_late
     is_fine = step * recipe.steps >= (recipe.validated_finely_from or math.inf) * config.steps
     return step % (5 if is_fine else every) == 0 or step in (recipe.scored_step(config.steps), config.steps)
-
-
-def usual_sizes(recipe: Recipe) -> dict[str, int]:
-    """Of the recipe's own benchmark. Track 1's record 4 has narrower heads, and does not pad GPT-2's vocabulary."""
-    return {"vocab_size": 50257, "head_dim": 64} if recipe.older_model else BENCHMARK_SIZES

@@ -29,9 +29,9 @@ from speedrun.data.sources import (
     fineweb_shards_for,
 )
 from speedrun.errors import Refusal
-from speedrun.presets import BENCHMARK, PRESETS, Preset, check_ranks
+from speedrun.presets import BENCHMARK, BENCHMARK_GPT, PRESETS, Architecture, Preset, architecture_of, check_ranks
 from speedrun.run.checkpoints import unchecked_run
-from speedrun.run.config import Config, usual_sizes
+from speedrun.run.config import Config
 from speedrun.run.machine import asked_for, check_compiler, check_gpu_generation, choose_device, fitted_to_gpus
 
 
@@ -50,15 +50,18 @@ def usual_preset(device: str) -> str:
     return BENCHMARK if device == "cuda" else "tiny"
 
 
-def older_settings(recipe: Recipe, preset: Preset, dataset: Dataset) -> dict[str, Any]:
-    """Track 1's record 4 has sizes of its own, validates every 100 steps, and takes the gradient of the mean loss."""
-    usual, every = usual_sizes(recipe), min(preset.val_every, 100)
-    vocab_size = usual["vocab_size"] if dataset.vocab_size == VOCABULARIES["gpt2"].padded_size else dataset.vocab_size
+def settings_for(model: Architecture, preset: Preset, dataset: Dataset) -> dict[str, Any]:
+    """Those in which another model's own benchmark differs from the preset."""
+    if model is BENCHMARK_GPT:
+        return {}
+    vocab_size = model.vocab_size if dataset.vocab_size == VOCABULARIES["gpt2"].padded_size else dataset.vocab_size
     if isinstance(dataset.data, ShardFiles):
         for name in dataset.data.tokens:
             check_tokens(dataset.data.folder / name, vocab_size)
-    sizes = {"head_dim": min(preset.head_dim, usual["head_dim"]), "vocab_size": vocab_size}
-    return sizes | {"val_every": every, "val_every_late": every, "loss_scale": 1 / preset.batch_tokens}
+    every = min(preset.val_every, model.val_every or preset.val_every)
+    found = {"head_dim": min(preset.head_dim, model.head_dim), "vocab_size": vocab_size}
+    found |= {"val_every": every, "val_every_late": every}
+    return found | {"loss_scale": 1 / preset.batch_tokens if model.takes_mean_loss else 1}
 
 
 def length_of(options: Namespace, written: Recipe, usual_steps: int | None, is_checked: bool) -> int:
@@ -113,8 +116,7 @@ def make_config(options: Namespace, device: str, default_data: Callable[[int, Pr
         dataset = find_shards(options.data, steps, preset)
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
-    if chosen["recipe"].older_model:
-        chosen |= older_settings(chosen["recipe"], preset, dataset)
+    chosen |= settings_for(architecture_of(chosen["recipe"]), preset, dataset)
     return Config(
         **asdict(preset) | dataset._asdict() | chosen,
         preset=preset_name,
@@ -143,7 +145,7 @@ def config_in_host(options: Namespace, host: Host, device: str, find: Callable[.
     if given := [name for name in fixed if getattr(options, name) is not None]:
         raise Refusal(f"with --upstream, {host.path} decides that. Leave out --{given[0].replace('_', '-')}.")
     chosen, sizes = recipe_settings(options, None), host.sizes()
-    if chosen["recipe"].older_model:
+    if architecture_of(chosen["recipe"]) is not BENCHMARK_GPT:
         raise Refusal(f"{options.recipe} trains another model than upstream's baseline. Leave out --upstream.")
     vocab_size = sizes.pop("vocab_size")
     preset = replace(PRESETS[BENCHMARK], **sizes)

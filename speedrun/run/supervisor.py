@@ -23,6 +23,7 @@ from speedrun import RELEASE
 from speedrun.disk import write_whole
 from speedrun.errors import Diverged, Refusal, Stopped
 from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_runs
+from speedrun.presets import OLDER_GPT, architecture_of
 from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
 from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import StopRequest
@@ -142,7 +143,6 @@ class Supervisor(Monitor):
     def resume(self) -> int:
         saved, self.saved = self.saved, None
         if saved is not None:
-            self.optimizer.finish_step()  # or else the weights of the warm-up would arrive after these
             self.model.load_state_dict(saved["model"])
             scatter_state(self.optimizer, saved["optimizer"])
             self.optimizer.zero_grad()  # which arms the measurements of that step
@@ -287,7 +287,7 @@ class Supervisor(Monitor):
         if wanted.exists() and not holds_weights(wanted, weights):
             path = wanted.with_stem(f"{wanted.stem}-{self.path.stem[:8]}")
         about: dict[str, Any] = {"sizes": {name: getattr(self.config, name) for name in (*MODEL_SIZES, "seq_len")}}
-        about |= {"older_model": self.config.recipe.older_model}
+        about |= {"older_model": architecture_of(self.config.recipe) is OLDER_GPT}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
