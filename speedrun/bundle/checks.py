@@ -43,7 +43,7 @@ def check_loads(outcome: Outcome, job: Job) -> None:
     if outcome.load_error:
         raise Refusal(
             f"the recipe does not run as one script ({outcome.load_error}).\n"
-            "Give `load_recipe` the name of a built-in recipe, and read no secret and no argument of the command."
+            "Give `load_recipe` only the name of a built-in recipe, and import other files. Read no secret or argument."
         )
     if unknown := outcome.variables - job.variables:
         raise Refusal(
@@ -205,7 +205,7 @@ def main() -> None:
         job, folder, variables, sys.path[:] = pickle.load(jobs)
         os.chdir(folder)
         os.environ.clear()
-        os.environ.update(variables)
+        os.environ.update(variables, TORCHDYNAMO_DISABLE="1")  # compiling a toy would take most of the time
         try:
             answer: object = examine(job, Forked)
         except (Refusal, RecipeError) as error:

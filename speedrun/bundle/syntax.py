@@ -153,9 +153,9 @@ def condensed_opening(node: ast.FunctionDef | ast.ClassDef, text: Text) -> Edit:
 def condensed(source: str) -> str:
     """The same code in fewer lines, with no type annotations but those of fields."""
     text, edits, nodes = Text(source), [], list(ast.walk(ast.parse(source)))
-    fields = {
-        member for node in nodes if isinstance(node, ast.ClassDef) and node.decorator_list for member in node.body
-    }
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+    records = (node for node in classes if node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases))
+    fields = {member for node in records for member in node.body}
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             edits.append(condensed_opening(node, text))

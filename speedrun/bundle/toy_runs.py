@@ -163,16 +163,17 @@ def take_steps(job: Job, model: nn.Module, optimizer: Any, outcome: Outcome) -> 
 
 
 def run_toy(job: Job, recipe: Any, architecture: Any, build: Callable[..., Any], outcome: Outcome) -> Outcome:
-    """On a toy model on the CPU or, if that fails, on one of the real width, and on a GPU if there is one."""
+    """On a toy model. If that fails, with the real depth; and then at the real size, on a GPU if there is one."""
     entries = list_entries(recipe)
     settings = [(entry.route, entry.value) for entry in entries if isinstance(entry.value, int | float | str | None)]
     named_layers = re.findall(r"blocks\D*(\d+)", " ".join(recipe.groups))
     vocab_size, num_layers, width, head_dim = job.sizes
     layers = min(num_layers or 2, max([2, *(int(layer) + 1 for layer in named_layers)]))
-    for sizes in [
+    toy, real = (
         (TOY_VOCABULARY, layers, TOY_WIDTH, TOY_HEAD),
-        (max(vocab_size, TOY_VOCABULARY), layers, width, head_dim),
-    ]:
+        (max(vocab_size, TOY_VOCABULARY), num_layers, width, head_dim),
+    )
+    for sizes in dict.fromkeys([toy, (TOY_VOCABULARY, num_layers, TOY_WIDTH, TOY_HEAD), real] if all(real) else [toy]):
         outcome.marks, outcome.step_error = {"the settings": zlib.crc32(repr(settings).encode())}, ""
         with seeded(0):
             try:

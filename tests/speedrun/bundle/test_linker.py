@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -181,3 +182,10 @@ def test_two_recipes_with_helpers_of_one_name_each_get_their_own(tmp_path):
         config = toy_config("--recipe", path)
         stage = config.recipe.groups["*"].stages[1]
         assert f"GAIN = {gain}" in write_script(config) and stage.direction(torch.ones(()), None) == float(gain)
+
+
+def test_a_recipe_that_needs_the_real_depth_is_compared_there(tmp_path):
+    top = "GAIN = 3 if 'recipe' in __name__ else 1\ndef default_init(m):\n    m.blocks[3].norm1.gains.data.add_(1)"
+    config = replace(toy_config("--recipe", write_files(tmp_path, top, "GAIN", {})), num_layers=4)
+    with pytest.raises(Refusal, match="weights after step 1"):
+        check_script(config)
