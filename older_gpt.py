@@ -16,7 +16,7 @@ from train_gpt import MLP, Attention, ChunkedLoss, softmax_error
 
 class OlderAttention(Attention):
     def forward(self, x: Tensor) -> Tensor:
-        return self.attend(*(layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v)))
+        return self.attend(*self.heads(x))
 
 
 class OlderMLP(MLP):

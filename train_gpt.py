@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optimizers import Recipe, build_optimizer, cpu, load_recipe
@@ -43,26 +44,38 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.type_as(x), None if self.bias is None else self.bias.type_as(x))
+    def forward(self, x: Tensor, *beside: nn.Linear) -> Tensor:
+        """With layers `beside` it, all their outputs from one product."""
+        cast = [[p.type_as(x) for p in (layer.weight, layer.bias) if p is not None] for layer in (self, *beside)]
+        return F.linear(x, *(map(torch.cat, zip(*cast, strict=True)) if beside else cast[0]))
 
 
 class Attention(nn.Module):
     same_input = ("q", "k", "v")  # so that Newton-Muon measures their input once
     backend = ""  # the name of an SDPBackend; with none, torch chooses
     frequencies: Tensor
+    table: Tensor
 
     def __init__(self, width: int, frequencies: Tensor, scale: float = 0.12, bias: bool = True) -> None:
         super().__init__()
         self.head_dim, self.scale = 2 * len(frequencies), scale
         self.q, self.k, self.v, self.proj = (Linear(width, width, bias) for _ in range(4))
-        self.register_buffer("frequencies", frequencies, persistent=False)
+        self.register_buffer("frequencies", torch.cat([frequencies, -frequencies]), persistent=False)
+        self.register_buffer("table", self.tabulate(1024), persistent=False)
 
-    def rotate(self, heads: Tensor) -> Tensor:
+    def heads(self, x: Tensor) -> list[Tensor]:
+        """Compiled, q, k and v come from one product, which bypasses the hooks of k and v."""
+        qkv = self.q(x, self.k, self.v).chunk(3, -1) if is_compiling() else (self.q(x), self.k(x), self.v(x))
+        return [part.unflatten(-1, (-1, self.head_dim)) for part in qkv]
+
+    def tabulate(self, length: int) -> Tensor:
+        angles = torch.arange(length, device=self.frequencies.device)[:, None, None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()])
+
+    def rotate(self, x: Tensor) -> Tensor:
         """Turn the two halves of each head by position × frequency."""
-        angles, wide = torch.arange(heads.size(1), device=heads.device)[:, None, None] * self.frequencies, heads.float()
-        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([angles.sin(), -angles.sin()], dim=-1)
-        return (wide * cos).addcmul(wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2), sin).type_as(heads)
+        cos, sin = self.table[:, : x.size(1)] if x.size(1) <= self.table.size(1) else self.tabulate(x.size(1))
+        return ((wide := x.float()) * cos).addcmul(wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2), sin).type_as(x)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in (self.rotate(q), self.rotate(k), v))
@@ -71,7 +84,7 @@ class Attention(nn.Module):
         return self.proj(mixed.transpose(1, 2).flatten(-2))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v))
+        q, k, v = self.heads(x)
         return self.attend(rms(q), rms(k), v)
 
 
@@ -100,7 +113,7 @@ class GPT(nn.Module):
     def __init__(self, vocab_size: int, num_layers: int, model_dim: int, head_dim: int) -> None:
         super().__init__()
         self.embed, self.norm1 = nn.Embedding(vocab_size, model_dim), RMSNorm(model_dim)
-        self.blocks = nn.ModuleList(Block(model_dim, head_dim) for _ in range(num_layers))
+        self.blocks = nn.Sequential(*(Block(model_dim, head_dim) for _ in range(num_layers)))
         self.norm2, self.proj = RMSNorm(model_dim), Head(model_dim, vocab_size)
 
     def use_bf16(self) -> None:
@@ -108,9 +121,7 @@ class GPT(nn.Module):
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
         """The cross-entropy, summed over the tokens. With no targets, the logits."""
-        x = self.norm1(self.embed(inputs))
-        for block in self.blocks:
-            x = block(x)
+        x = self.blocks(self.norm1(self.embed(inputs)))
         return self.proj(self.norm2(x), targets=targets)
 
 
@@ -145,11 +156,12 @@ def softmax_error(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor:
 
 
 class ChunkedLoss(torch.autograd.Function):
+    """A chunk's logits take 4 MB on a CPU, to stay in the cache, and 2 GB on a GPU, to keep the products large."""
+
     @staticmethod  # with the weight among the starred arguments, torch.compile miscounts them and leaves out `ctx`
     def forward(ctx: Any, score: Any, learns: bool, targets: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> Any:
         grads = [torch.zeros_like(upcast(p)) for p in (weight, *bias) if learns]
         cast = [p.detach().type_as(x) for p in (weight, *bias)]
-        # 4 MB of logits stay in a CPU's cache, and 2 GB keep a GPU's products large.
         n = math.ceil(len(x) / max(64, (2**20 if x.is_cpu else 2**30) // len(weight)))
         scores = [score(*chunk, grads, *cast) for chunk in zip(x.detach().chunk(n), targets.chunk(n), strict=True)]
         if learns:
@@ -158,7 +170,7 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not is_compiling():
             raise RuntimeError("the chunked loss has no second derivative; take the logits with model(inputs)")
         return None, None, None, *(saved * grad for saved in ctx.saved_tensors)
 
@@ -166,7 +178,7 @@ class ChunkedLoss(torch.autograd.Function):
 class Head(Linear):
     score = staticmethod(chunk_loss)
 
-    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, targets: Any = None) -> Tensor:  # type: ignore[override]
         if targets is None:
             return capped(upcast(super().forward(x)))[0]
         tokens = targets.flatten(), x.flatten(0, -2)

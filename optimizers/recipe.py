@@ -1,8 +1,8 @@
 """A recipe is settings only: the length of the run, the initial weights, and the stages of each parameter."""
 
+import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -45,7 +45,7 @@ class Recipe:
         return max(1, round((self.scored_at or self.steps) * steps / self.steps))
 
     def group_of(self, parameter: str) -> Group:
-        return next(group for pattern, group in self.groups.items() if fnmatchcase(parameter, pattern))
+        return next(group for pattern, group in self.groups.items() if fnmatch.fnmatchcase(parameter, pattern))
 
 
 class UncheckedRecipe(Recipe):

@@ -4,7 +4,7 @@ Milestones are written in the recipe's own steps. The clock maps a run of any le
 every milestone moves in proportion and every curve keeps its shape.
 """
 
-from abc import ABC, abstractmethod
+import abc
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -33,10 +33,10 @@ class Clock:
         return (self.t + 1) * self.recipe_steps / self.steps
 
 
-class Schedule(ABC):
+class Schedule(abc.ABC):
     """A number for each step."""
 
-    @abstractmethod
+    @abc.abstractmethod
     def at(self, clock: Clock) -> float: ...
 
     def scaled(self, factor: float) -> "Schedule":

@@ -1,9 +1,9 @@
 """Who owns each part of the parameters, and how gradients and weights travel between the ranks."""
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ def assign_shards(parameters: dict[str, Tensor], recipe: Recipe, ranks: int) -> 
 
     They go kind by kind and the largest first, so the work is even.
     """
-    kinds, stacks, owners = defaultdict(list), defaultdict(list), cycle(range(ranks))
+    kinds, stacks, owners = defaultdict(list), defaultdict(list), itertools.cycle(range(ranks))
     for name, parameter in sorted(parameters.items(), key=lambda item: -item[1].numel()):
         kinds[recipe.group_of(name), parameter.shape, parameter.dtype].append(name)
     for (group, shape, dtype), names in kinds.items():
@@ -86,11 +86,13 @@ def assign_shards(parameters: dict[str, Tensor], recipe: Recipe, ranks: int) -> 
 
 
 class Bucket:
-    """Shards that travel together: gradients to their owners, then weights back. Each owner has a row of the buffer."""
+    """Shards that travel together: gradients to their owners, then weights back.
+
+    Each owner has a row of the buffer. With few owners most rows would be padding, so then each row travels alone.
+    """
 
     def __init__(self, rows: dict[int, list[Shard]]) -> None:
         self.shards = [shard for row in rows.values() for shard in row]
-        # With few owners, most rows would be padding. Then each row travels alone.
         self.owners = sorted(rows) if 2 * len(rows) <= world_size() else list(range(world_size()))
         sizes = {owner: [shard.weight().numel() for shard in row] for owner, row in rows.items()}
         length = math.ceil(max(map(sum, sizes.values())) / 128) * 128  # NCCL is fastest on aligned addresses
@@ -130,7 +132,7 @@ class Bucket:
 def make_buckets(layout: list[list[Shard]], names: list[str]) -> list[Bucket]:
     """Each holds matrices of one size, or vectors. They are in the forward pass's order."""
     kinds: dict[object, dict[int, list[Shard]]] = defaultdict(lambda: defaultdict(list))
-    for shard in sorted(chain(*layout), key=lambda shard: names.index(shard.name)):
+    for shard in sorted(itertools.chain(*layout), key=lambda shard: names.index(shard.name)):
         kinds[shard.parameter.dtype, shard.parameter.ndim == 2 and shard.parameter.numel()][shard.owner].append(shard)
     buckets = []
     for rows in kinds.values():

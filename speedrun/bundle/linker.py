@@ -26,7 +26,7 @@ from speedrun.bundle.syntax import FUNCTIONS, Edit, Mention, Text, as_comment, c
 from speedrun.errors import Refusal
 
 # Classes of other libraries call methods that no line of ours names, such as `forward`. These do not.
-INERT_BASES = ("abc.ABC", "typing.Protocol")
+INERT_BASES = ("abc", "typing.Protocol")
 # What a reviewer has come to read stays as it is written. The rest of our code is condensed.
 IN_FULL = ("optimizers.stages", "optimizers.recipes", "optimizers.torch_optim", "speedrun.hyperparameters")
 CPU_SHORTCUT = re.compile(r"^@cpu\.shortcut\(.*\)\n", re.MULTILINE)
@@ -356,8 +356,8 @@ class Linker:
     def our_statement(self, code: Code) -> str:
         edits = [Edit(part.start, part.end, "") for part in code.parts if part not in self.kept]
         edits += [edit for part in code.parts if part in self.kept for edit in code.renamings(part, self.names)]
-        text = SPARE_BLANK_LINES.sub("\n", code.text.edited(edits).rstrip())
-        return f"{text}\n    pass" if re.fullmatch(r"(@.*\n)*class .*:( +#.*)?", text) else text
+        text = SPARE_BLANK_LINES.sub("\n", re.sub(r"  # type: ignore\S*", "", code.text.edited(edits)).rstrip())
+        return f"{text}\n    pass" if re.fullmatch(r"(@.*\n)*class [^:]*:( +#.*)?", text) else text
 
     def our_text(self, modules: list[Module]) -> str:
         blocks = []

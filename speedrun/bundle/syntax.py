@@ -139,14 +139,16 @@ def condensed_opening(node: ast.FunctionDef | ast.ClassDef, text: Text) -> Edit:
     end = start + len(re.split(rb"(?<=:)(?:  #.*)?\n|(?<=:) \.\.\.", text.data[start : text.span(first)[1]])[0])
     opening = without_annotations(node) if isinstance(node, ast.FunctionDef) else text.read(start, end)
     summary = f"  # {docstring.splitlines()[0]}" if (docstring := ast.get_docstring(node)) else ""
-    body = (rest if docstring else node.body) or [first]
+    if docstring and not rest:
+        return Edit(start, text.span(first)[1], f"{opening} ...{summary}")
+    body = rest if docstring else node.body
     whole = text.read(*text.lines(body[0].lineno - 1, last_line(body[-1]))).strip()
     is_short = (
         len(opening + whole) + node.col_offset < ONE_LINE and "\n" not in whole and not (summary and "#" in whole)
     )
     if is_short and isinstance(body[0], ast.Return | ast.Expr) and not isinstance(body[0].value, ast.Constant):
         return Edit(start, text.lines(0, last_line(node))[1] - 1, f"{opening} {whole}{summary}")
-    return Edit(start, text.span(first)[1], opening + summary) if docstring and rest else Edit(start, end, opening)
+    return Edit(start, text.span(first)[1], opening + summary) if docstring else Edit(start, end, opening)
 
 
 @cache
