@@ -44,7 +44,7 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, *beside: nn.Linear) -> Tensor:
+    def forward(self, x: Tensor, beside: Any = ()) -> Tensor:
         """With layers `beside` it, all their outputs from one product."""
         cast = [[p.type_as(x) for p in (layer.weight, layer.bias) if p is not None] for layer in (self, *beside)]
         return F.linear(x, *(map(torch.cat, zip(*cast, strict=True)) if beside else cast[0]))
@@ -65,7 +65,7 @@ class Attention(nn.Module):
 
     def heads(self, x: Tensor) -> list[Tensor]:
         """Compiled, q, k and v come from one product, which bypasses the hooks of k and v."""
-        qkv = self.q(x, self.k, self.v).chunk(3, -1) if is_compiling() else (self.q(x), self.k(x), self.v(x))
+        qkv = self.q(x, beside=(self.k, self.v)).chunk(3, -1) if is_compiling() else (self.q(x), self.k(x), self.v(x))
         return [part.unflatten(-1, (-1, self.head_dim)) for part in qkv]
 
     def tabulate(self, length: int) -> Tensor:
@@ -178,7 +178,7 @@ class ChunkedLoss(torch.autograd.Function):
 class Head(Linear):
     score = staticmethod(chunk_loss)
 
-    def forward(self, x: Tensor, targets: Any = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, targets: Any = None) -> Tensor:
         if targets is None:
             return capped(upcast(super().forward(x)))[0]
         tokens = targets.flatten(), x.flatten(0, -2)

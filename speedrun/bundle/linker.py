@@ -356,7 +356,7 @@ class Linker:
     def our_statement(self, code: Code) -> str:
         edits = [Edit(part.start, part.end, "") for part in code.parts if part not in self.kept]
         edits += [edit for part in code.parts if part in self.kept for edit in code.renamings(part, self.names)]
-        text = SPARE_BLANK_LINES.sub("\n", re.sub(r"  # type: ignore\S*", "", code.text.edited(edits)).rstrip())
+        text = SPARE_BLANK_LINES.sub("\n", code.text.edited(edits).rstrip())
         return f"{text}\n    pass" if re.fullmatch(r"(@.*\n)*class [^:]*:( +#.*)?", text) else text
 
     def our_text(self, modules: list[Module]) -> str:
