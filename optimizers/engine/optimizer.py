@@ -192,7 +192,8 @@ class Engine:
         votes = torch.ones(len(self.parameters) + 1, device=self.device)
         for index in (index for index, p in enumerate(self.parameters.values()) if p.grad is None):
             votes[index].zero_()
-        votes[-1].add_(sum(nn.utils.get_total_norm(stack.summed_grads()) for stack in self.stacks))
+        norms = [norm.float() for stack in self.stacks for norm in torch._foreach_norm(stack.summed_grads())]
+        votes[-1].add_(torch.stack(norms).sum() if norms else 0)
         self.finite = sum_over_ranks(votes)[-1].isfinite()
         return (votes[:-1] > 0) & self.finite
 

@@ -28,8 +28,8 @@ TITLES = (
 )
 ENDING = """
 import sys
+import types
 from pathlib import Path
-from types import SimpleNamespace
 from speedrun.run.monitor import Monitor, process_group
 from train_gpt import train
 from {model_module} import {model}
@@ -59,7 +59,7 @@ def write_ending(config: "Config", optimizer: OptimizerText) -> Module:
     config = replace(config, log_dir=Path("logs"))
     named = [field.name for field in fields(config) if field.name not in ("seed", "recipe", "recipe_file")]
     arguments = [f"recipe={optimizer.recipe}", *(f"{name}={writer.write(getattr(config, name))}" for name in named)]
-    opening, _, rest = bracketed("SimpleNamespace(", arguments, ")").partition("\n")
+    opening, _, rest = bracketed("types.SimpleNamespace(", arguments, ")").partition("\n")
     model_module, model = architecture_of(config.recipe)[:2]
     source = ENDING.format(
         imports=optimizer.import_line + writer.imports(),
