@@ -34,8 +34,8 @@ class BoundGroup:
             tensor.fill_(value_at(setting, clock))
 
 
-def upcast(tensor: Tensor, copy: bool = False) -> Tensor:
-    return tensor.to(torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype, copy=copy)
+def upcast(x: Tensor, copy: bool = False) -> Tensor:
+    return x.float() if x.itemsize < 4 and x.is_floating_point() else x.clone() if copy else x
 
 
 def initial_state(stages: Sequence[Stage], weight: Tensor) -> State:
