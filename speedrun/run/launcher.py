@@ -125,6 +125,10 @@ class StopRequest:
             signal.signal(number, self.note)
         threading.Thread(target=self.leave_if_stuck, args=(reading,), daemon=True).start()
 
+    def stop_listening(self) -> None:
+        """A rank that is ending has nothing to save, so torchrun's signal may end it at once."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
     def note(self, number: int, frame: object) -> None:
         self.heard = number
 

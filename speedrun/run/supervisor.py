@@ -121,6 +121,7 @@ class Supervisor(Monitor):
     def diverged(self, what: str) -> NoReturn:
         self.bar.close()
         self.log(f"Diverged: {what}")
+        self.request.stop_listening()
         raise Diverged(f"{what}, so the run has stopped. Log: {self.path}")
 
     def note_attention(self, backend: str) -> None:
