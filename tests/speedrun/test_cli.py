@@ -17,6 +17,7 @@ def test_the_list_of_recipes_has_their_published_results():
 SPEEDRUN = [sys.executable, "-m", "speedrun"]
 
 
+@pytest.mark.long
 def test_from_text_to_a_log_in_another_directory(tmp_path):
     (home := tmp_path / "mes données").mkdir()
     (home / "book.txt").write_text((ROOT / "train_gpt.py").read_text() * 3)

@@ -18,6 +18,7 @@ from speedrun.logs.reading import read_runs
 TINY = ["--device=cpu", "--preset=tiny"]
 
 
+@pytest.mark.long
 def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "count_processors", lambda _: 2)
     command = ["sweep", "muon", "--grid", "head.lr=0.004,1e-6", "--seeds=2", "--out", tmp_path]

@@ -26,9 +26,10 @@ def kill_in_a_save():
     checkpoints.save_tensors = save_half
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "recipe",
-    [NEWTON, pytest.param(["--recipe=soap-muon", "--steps=40"], marks=pytest.mark.long)],
+    [NEWTON, ["--recipe=soap-muon", "--steps=40"]],
     ids=["newton", "soap-muon"],
 )
 def test_killed_and_resumed_runs_end_as_an_unbroken_one(recipe, home, tmp_path_factory):
@@ -115,6 +116,7 @@ def edit_the_library(release=None):
     checkpoints.RELEASE = supervisor.RELEASE = release or checkpoints.RELEASE
 
 
+@pytest.mark.long
 def test_a_resumed_run_has_the_same_stages_settings_code_and_files(home):
     def resumed(*more, status=2, **options):
         return finish(
