@@ -48,8 +48,9 @@ class Ours:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.model, self.optimizer = train_gpt.set_up(config, device)
-        self.attention = choose_attention(self.model, config, device) if device.type == "cuda" else "torch's choice"
-        self.optimizer.zero_grad()
+        self.attention = "torch's choice"
+        if device.type == "cuda":
+            self.attention = choose_attention(self.model, self.optimizer, config, device)
 
     def backpropagate(self, batch: MicroBatches) -> Tensor:
         return train_gpt.backpropagate(self.model, batch, self.config)

@@ -42,8 +42,7 @@ def take_tour(path: str, visits: list[int]) -> None:
     class Guide(script.Monitor):  # type: ignore[name-defined]
         def start(self, model: Any, optimizer: Any) -> None:
             super().start(model, optimizer)
-            print(f"Attention: {choose_attention(model, config, device)}")  # whichever rank this is
-            optimizer.zero_grad()
+            print(f"Attention: {choose_attention(model, optimizer, config, device)}")  # whichever rank this is
 
         def steps(self) -> Iterator[int]:
             # The optimizer has its schedules by now, and keeps the run's real length.

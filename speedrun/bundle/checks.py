@@ -163,9 +163,10 @@ def check_script(
     config: "Config", trainer_file: Path | None = None, host: Host | None = None, is_unchecked: bool = False
 ) -> Checked:
     """On the CPU, and before there is a process group. Every rank comes to the same result."""
-    on_cpu, file = replace(config, device="cpu", compiled=False, bf16=False, attention=""), config.recipe_file
+    file = config.recipe_file
+    public = set(public_variables(file)) if file else set()
     if host is None:
-        text = write_script(on_cpu, trainer_file)
+        text = write_script(replace(config, device="cpu", compiled=False, bf16=False, attention=""), trainer_file)
     else:  # its definitions, with no Setup to run them
         text = write_upstream_script(config, host, for_cpu=True).rpartition(host.lines[host.sections[SETUP][0] - 2])[0]
     job = Job(
@@ -175,8 +176,8 @@ def check_script(
         recipe_name=config.recipe_name.split()[0],
         recipe_path=file.path if file else None,
         changes=pickle.dumps(differences(written_recipe(config), config.recipe)),
-        variables=set(public_variables(file)) if file else set(),
-        secrets=file.variables.keys() - public_variables(file).keys() if file else set(),
+        variables=public,
+        secrets=file.variables.keys() - public if file else set(),
         sizes=config.model_sizes,
         steps=config.steps,
         visits=steps_of_every_phase(config.recipe, config.steps),

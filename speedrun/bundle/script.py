@@ -55,8 +55,7 @@ def portable(config: "Config") -> "Config":
 
 
 def write_ending(config: "Config", optimizer: OptimizerText) -> Module:
-    writer, config = Writer(), portable(config)
-    config = replace(config, log_dir=Path("logs"))
+    writer, config = Writer(), replace(portable(config), log_dir=Path("logs"))
     named = [field.name for field in fields(config) if field.name not in ("seed", "recipe", "recipe_file")]
     arguments = [f"recipe={optimizer.recipe}", *(f"{name}={writer.write(getattr(config, name))}" for name in named)]
     opening, _, rest = bracketed("types.SimpleNamespace(", arguments, ")").partition("\n")

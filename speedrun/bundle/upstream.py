@@ -139,8 +139,8 @@ def edits_of_the_loop(config: "Config", host: Host) -> dict[tuple[int, int], str
         lines(gone): f"{' ' * gone.col_offset}# No all-reduce: the optimizer sums each gradient on its owner's rank.\n"
     }
     if further_validations(config):
-        node = host.validation
-        test = Text(host.source).read(*Text(host.source).span(node.test))
+        node, text = host.validation, Text(host.source)
+        test = text.read(*text.span(node.test))
         why = "the scored step, and those near it"
         edits[node.lineno - 1, last_line(node.test)] = (
             f"{' ' * node.col_offset}if {host.step} in also_validated or ({test}):  # {why}\n"

@@ -159,8 +159,7 @@ class Trial(Monitor):
     def start(self, model: nn.Module, optimizer: Engine) -> None:
         self.optimizer = optimizer
         if self.device.type == "cuda":
-            say("attention", choose_attention(model, self.config, self.device))
-            optimizer.zero_grad()
+            say("attention", choose_attention(model, optimizer, self.config, self.device))
 
     def log(self, text: str, shown: str = "") -> None:
         pass

@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend
 
 from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.extensions import Refreshing, extensions_for
+from optimizers.engine.optimizer import Engine
 from speedrun.errors import Refusal
 from speedrun.run.config import Config
 
@@ -220,7 +221,7 @@ def attention_on_offer(config: Config, device: torch.device) -> tuple[bool, str]
     return is_wanted and can_use_cudnn_attention(problem), FLASH if can_use_flash_attention(problem) else EFFICIENT
 
 
-def choose_attention(model: nn.Module, config: Config, device: torch.device) -> str:
+def choose_attention(model: nn.Module, optimizer: Engine, config: Config, device: torch.device) -> str:
     """Take cuDNN only if it passes its trial on every rank. The result names the choice, for the log."""
     tries_cudnn, fallback = attention_on_offer(config, device)
     fault = trial_fault(model, CUDNN, fallback, config, device) if tries_cudnn else ""
@@ -230,4 +231,5 @@ def choose_attention(model: nn.Module, config: Config, device: torch.device) -> 
     has_failed, is_untried = bool(fault or votes[0].any()), bool(not tries_cudnn or votes[1].any())
     backend = fallback if has_failed or is_untried else CUDNN
     use_attention(model, backend)
+    optimizer.zero_grad()  # or else a measurement would count the trial's pass
     return BACKEND_NAMES[backend] + (", since cuDNN failed its trial" if has_failed else "")

@@ -79,8 +79,7 @@ class Supervisor(Monitor):
         self.model = model
         self.open_log(model, optimizer)
         if self.device.type == "cuda":
-            self.note_attention(choose_attention(model, self.config, self.device))
-            optimizer.zero_grad()  # or else a measurement would count the trial's pass
+            self.note_attention(choose_attention(model, optimizer, self.config, self.device))
 
     def open_log(self, model: Any, optimizer: Any) -> None:
         self.optimizer = optimizer

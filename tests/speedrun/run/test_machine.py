@@ -53,7 +53,7 @@ def choose_with_each_fault_on_the_last_rank(_):
         F.scaled_dot_product_attention = attend
         machine.attention_on_offer = lambda *_, fault=fault: (fault != "is not on offer", machine.FLASH)
         before = weights_of(ours.model), torch.get_rng_state()
-        said = machine.choose_attention(ours.model, config, CPU)
+        said = machine.choose_attention(ours.model, ours.optimizer, config, CPU)
         assert_close((weights_of(ours.model), torch.get_rng_state()), before, rtol=0, atol=0)
         assert all(parameter.grad is None for parameter in ours.model.parameters())
         ours.backpropagate(next(batches_of(config, CPU)))  # the ranks' collectives are still in step
