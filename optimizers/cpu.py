@@ -88,8 +88,8 @@ def householder_q_by_panels(z: Tensor) -> Tensor | None:
 
 
 def softmax_error_in_place(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor | None:
-    """softmax − one-hot, in place. Only in a compiled graph is a comparison cheaper than this scatter."""
-    if torch.compiler.is_compiling() or not total.is_cpu:
+    """softmax − one-hot, in place, which saves memory on a GPU too. In a compiled graph a comparison is cheaper."""
+    if torch.compiler.is_compiling():
         return None
     return exp_logits.div_(total).scatter_add_(-1, targets[:, None], torch.full_like(total, -1))
 

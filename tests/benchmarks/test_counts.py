@@ -7,4 +7,8 @@ def test_on_eight_ranks_the_counts_meet_their_goals():
     plain, ours = (count_step(is_ours, "muon", 8) for is_ours in (False, True))
     assert ours["model_flops"] == plain["model_flops"] and ours["optimizer_flops"] < 0.8 * plain["optimizer_flops"]
     assert ours["sent_bytes"] < 0.8 * plain["sent_bytes"] and ours["hidden_share"] > 0.6
-    assert ours["peak_bytes"] < 0.5 * plain["peak_bytes"]
+    assert ours["peak_bytes"] < 0.4 * plain["peak_bytes"]
+
+
+def test_the_products_of_a_refresh_are_counted():
+    assert round(count_step(True, "soap-muon", 8)["optimizer_flops"] / 1e9) == 800
