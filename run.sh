@@ -5,7 +5,7 @@
 #   ./run.sh test                run the tests
 #   ./run.sh bench               time the trainer beside a plain one
 #   ./run.sh gpu-report          check and time every fast path on one GPU
-#   ./run.sh COMMAND ...         run a speedrun command, such as `attempt`, `verify` or `data tokenize`
+#   ./run.sh COMMAND ...         run a speedrun command, such as `attempt`, `reproduce`, `verify` or `data tokenize`
 set -euo pipefail
 
 root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")" && pwd)
@@ -183,6 +183,15 @@ case ${1:-} in
     exec "$python" -m speedrun train "$@"
     ;;
   train | doctor | attempt | sweep)
+    prepare_for_gpus train
+    exec "$python" -m speedrun "$@"
+    ;;
+  reproduce)
+    arguments="${arguments%% -- *} " # the rest is the script's
+    if [[ $arguments == *" --dry-run "* && $arguments != *" --help "* && $arguments != *" -h "* ]]; then
+      prepare_null_gpu
+      run_benchmark dry-reproduce "$@"
+    fi
     prepare_for_gpus train
     exec "$python" -m speedrun "$@"
     ;;

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from argparse import BooleanOptionalAction, Namespace
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ from speedrun.run.options import Parser, add_supervision_options, add_trainer_op
 from speedrun.run.preflight import config_elsewhere
 
 NODE_GPUS = 8
-SCRIPT_STEPS = 14
+SCRIPT_STEPS, WARM_STEPS = 14, 4
 MOST_KINDS = 200
 SHOWN_LINES = 40  # of the output of a rank that crashed
 
@@ -59,7 +60,8 @@ def dry_run_parser() -> Parser:
     add("--followed", type=positive_int, metavar="N", help=f"the steps to run with --upstream; default: {SCRIPT_STEPS}")
     add = parser.add_argument_group("in place of a recipe").add_argument
     add("--script", type=Path, metavar="FILE", help=f"run any torchrun script for --steps; default: {SCRIPT_STEPS}")
-    add("--warm", type=positive_int, default=4, metavar="N", help="its first steps, which are not counted; default: 4")
+    about = "its first steps, which are not counted; default: %(default)s"
+    add("--warm", type=positive_int, default=WARM_STEPS, metavar="N", help=about)
     return parser
 
 
@@ -79,11 +81,15 @@ class Crashed(Exception):
 class Node:
     """Each rank runs alone, in a folder of its own."""
 
-    def __init__(self, options: Namespace, scratch: Path, ranks: list[int]) -> None:
-        self.size, self.environment = options.nproc_per_node, null_environment(options.triton)
-        self.folders = {rank: scratch / f"rank-{rank}" for rank in ranks}
-        for folder in self.folders.values():
+    def __init__(self, size: int, triton: bool, folders: dict[int, Path], variables: Mapping[str, str]) -> None:
+        self.size, self.folders, self.environment = size, folders, {**variables, **null_environment(triton)}
+
+    @staticmethod
+    def in_scratch(options: Namespace, scratch: Path, ranks: list[int]) -> "Node":
+        folders = {rank: scratch / f"rank-{rank}" for rank in ranks}
+        for folder in folders.values():
             folder.mkdir()
+        return Node(options.nproc_per_node, options.triton, folders, os.environ)
 
     def run(self, what: str, job: dict[str, Any]) -> list[list[Interval]]:
         ranks = ", ".join(map(str, self.folders))
@@ -141,19 +147,25 @@ def tour_recipe(options: Namespace, scratch: Path) -> dict[str, Any]:
             f"the recipe has {len(kinds)} kinds of step, and a dry run takes up to {MOST_KINDS}. "
             "Each value of a setting in `branches_on` is a graph of its own, so give it only a few."
         )
-    node = Node(options, scratch, ranks)
+    node = Node.in_scratch(options, scratch, ranks)
     traces = node.run(config.recipe_name, {"path": str(script), "visits": [kind.steps[0] for kind in kinds]})
     return {"recipe": config.recipe_name} | node.about() | judge_tour(kinds, traces)
 
 
+def passes_of(ranks: int, micro_batch: int | None, sequences: int | None = None) -> int:
+    """The backward passes of one rank in a step. The sizes that are not given are the benchmark's."""
+    sizes = PRESETS[BENCHMARK]
+    return max(1, (sequences or sizes.batch_sequences) // ranks // (micro_batch or sizes.micro_batch))
+
+
 def follow_script(options: Namespace, scratch: Path) -> dict[str, Any]:
-    steps, ranks, sizes = options.steps or SCRIPT_STEPS, options.rank or [0], PRESETS[BENCHMARK]
+    steps, ranks = options.steps or SCRIPT_STEPS, options.rank or [0]
     if not options.script.is_file():
         raise Refusal(f"there is no script {options.script}.")
     if steps <= options.warm:
         raise Refusal(f"--steps must be more than --warm, which is {options.warm}.")
-    passes = max(1, sizes.batch_sequences // options.nproc_per_node // (options.micro_batch or sizes.micro_batch))
-    node = Node(options, scratch, ranks)
+    passes = passes_of(options.nproc_per_node, options.micro_batch)
+    node = Node.in_scratch(options, scratch, ranks)
     for folder in node.folders.values():
         write_empty_shards(folder / FINEWEB_FOLDER)
     traces = node.run(str(options.script), {"path": str(options.script.resolve()), "steps": steps, "passes": passes})

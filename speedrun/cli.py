@@ -8,6 +8,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from speedrun.data.shards import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
 from speedrun.errors import brief_errors
@@ -53,8 +54,31 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
     add("--out", type=Path, required=True, metavar="DIR")
     add("--first-seed", type=seed_int, metavar="N", help="default: 0")
     add("--retry-crashed", action="store_true", help="run again the seeds that crashed or lost their logs")
+
+
+def add_attempt_options(parser: ArgumentParser, seeds_required: bool) -> None:
+    add_seed_options(parser, seeds_required)
     add_ranks_option(parser, "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU")
     add_run_options(parser)
+
+
+def add_reproduce_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    parser.epilog = "What follows `--` goes to the script, as in `-- --seed {seed}`."
+    parser.set_defaults(script_arguments=[])
+    add("source", nargs="?", type=Path, metavar="LOG|SCRIPT", help="with none, go on with the script that is in --out")
+    add_seed_options(parser, seeds_required=False)
+    add_ranks_option(parser, "ranks of one run; default: all GPUs, or up to 2 on a CPU")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add("--env", action="append", default=[], metavar="NAME=VALUE", help="for the script; {seed} is each run's seed")
+    add("--published", type=Path, metavar="PATH", help="logs to compare with; default: LOG and its like", **several)
+    add("--step", type=positive_int, metavar="S", help="the step to compare; default: the published result's")
+    add("--field", metavar="F", help="the loss to compare; default: the published result's")
+    add("--data", type=Path, metavar="DIR", help="the shards; default: where the script looks, or FineWeb is fetched")
+    add("--modules", type=Path, metavar="DIR", help="a folder with modules that the script imports")
+    add("--device", choices=("cuda", "cpu"), help="for a script that runs on both; default: cuda if there are GPUs")
+    add("--allow-differences", action="store_true", help="go on although the settings are not the published ones")
+    add("--dry-run", action="store_true", help="with ./run.sh: start the script on a null H100, and write nothing")
 
 
 def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
@@ -91,7 +115,7 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
         "recipe", nargs="?", metavar="RECIPE", help="with none, go on with the script that is in --out"
     )
     add_upstream_option(attempt)
-    add_seed_options(attempt, seeds_required=False)
+    add_attempt_options(attempt, seeds_required=False)
 
     sweep = command("sweep", "experiments.commands.sweep", "rank variants of a recipe over shared seeds")
     add = sweep.add_argument
@@ -99,7 +123,10 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--grid", action="append", default=[], metavar="KEY=A,B,…", help="an axis of the grid; also KEY*=A,B,…")
     add("--ablate", nargs="*", metavar="STAGE", help="leave out each in turn; default: the hidden matrices' stages")
     add("--json", action="store_true")
-    add_seed_options(sweep, seeds_required=True)
+    add_attempt_options(sweep, seeds_required=True)
+
+    about = "run a record's own script over planned seeds, and compare with its logs; this runs the given code"
+    add_reproduce_options(command("reproduce", "experiments.reproduce.reproduce", about))
 
 
 def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
@@ -112,7 +139,7 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
     ).add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="logs, or folders of them")
     add("--step", type=positive_int, metavar="S", help="default: the logs' scored step, or the last that all runs have")
-    add("--field", default="val_loss", metavar="F", help="default: %(default)s")
+    add("--field", metavar="F", help="default: val_loss, or the one that a reproduction is scored on")
     add("--target", type=finite_float, default=TARGET, metavar="L", help="default: %(default)s")
     add("--track", type=int, choices=(1, 3), help="whose test; default: 1 for logs with times in ms")
     add("--json", action="store_true")
@@ -122,7 +149,7 @@ def add_log_commands(command: Callable[..., ArgumentParser]) -> None:
         add(side, type=Path, metavar=side.upper(), help="a log, or a folder of them")
         add(f"--{side}-step", type=positive_int, metavar="S", help="default: as for verify")
         add(f"--{side}-field", metavar="F")
-    add("--field", default="val_loss", metavar="F", help="for each result that has it; default: %(default)s")
+    add("--field", metavar="F", help="for each result that has it; default: as for verify")
     add("--json", action="store_true")
 
     add = command(

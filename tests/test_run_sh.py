@@ -139,3 +139,11 @@ def test_a_dry_run_gets_an_environment_of_its_own_only_if_it_needs_one(node, bui
     assert (node.folder / ".venv/null-gpu").exists() == bool(installs)
     assert node.run("dry-run") == 0 and node.calls == ["benchmarks.dry_run"]
     assert node.run() == 0 and node.calls == ["speedrun train"]
+
+
+def test_reproduce_gets_a_build_for_the_gpus_and_its_dry_run_the_null_gpu(node):
+    assert node.run("verify", "logs") == 0
+    node.gpus("13.0")
+    assert node.run("reproduce", "log.txt", "--", "--dry-run", "-h") == 0 and node.installs == [CUDA_13, "-e ."]
+    assert node.calls[-1].startswith("speedrun reproduce")
+    assert node.run("reproduce", "log.txt", "--dry-run") == 0 and node.calls[0].startswith("benchmarks.dry_reproduce")

@@ -96,11 +96,12 @@ def null_environment(triton: bool) -> dict[str, str]:
 
 
 def run_rank(job: dict[str, Any], rank: int, ranks: int, environment: dict[str, str], folder: Path) -> int:
-    """Run `worker.py` as one rank. It leaves the files `trace` and `output` in `folder`."""
+    """Run `worker.py` as one rank, with only these variables. It leaves `trace` and `output` in `folder`."""
     (folder / "job.json").write_text(json.dumps(job))
     place = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 0}
-    variables = os.environ | environment | {key: str(value) for key, value in place.items()}
-    variables |= {"MASTER_ADDR": "localhost", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    variables = environment | {key: str(value) for key, value in place.items()}
+    path = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
+    variables |= {"MASTER_ADDR": "localhost", "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     with (folder / "output").open("wb") as output:
         command = [sys.executable, "-m", "benchmarks.null_gpu.worker"]
         return subprocess.call(command, cwd=folder, env=variables, stdout=output, stderr=output)

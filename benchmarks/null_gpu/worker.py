@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -70,7 +70,7 @@ def take_tour(path: str, visits: list[int]) -> None:
         script.train(config, device, Guide(config, ""))
 
 
-def follow(path: str, steps: int, passes: int) -> None:
+def follow(path: str, steps: int, passes: int, arguments: Sequence[str] = ()) -> None:
     """Run any script from its start. Each of its steps ends with `passes` backward passes."""
     counter, real_backward = itertools.count(1), torch.autograd.backward
 
@@ -83,7 +83,7 @@ def follow(path: str, steps: int, passes: int) -> None:
                 leave(0)
 
     replace(torch.autograd, backward=backward)
-    sys.argv, sys.path[0] = [path], str(Path(path).parent)
+    sys.argv, sys.path[0] = [path, *arguments], str(Path(path).parent)
     runpy.run_path(path, run_name="__main__")
 
 

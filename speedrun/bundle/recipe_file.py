@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -10,9 +11,11 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from optimizers import Recipe, load_recipe
+from optimizers import RECIPE_NAMES, Recipe, load_recipe
 from optimizers.recipes import recipe_module_name
 from speedrun.bundle.modules import Module, is_users_module
+from speedrun.errors import Refusal
+from speedrun.logs.script import is_training_script
 
 EVERY_VARIABLE = "*"
 # These differ between the ranks, so a script must read them when it runs.
@@ -67,6 +70,15 @@ def read_module(name: str) -> Module:
     path = Path(loaded["__file__"]) if loaded.get("__file__") else None  # a folder with no __init__.py has none
     source = loaded.get("__source__") or (path.read_bytes() if path else b"")
     return Module(name, decode_source(source), loaded.get("__package__") or "", path)
+
+
+def refuse_training_script(recipe: str) -> None:
+    """Loading a recipe file runs it, and a training script would start to train."""
+    if recipe not in RECIPE_NAMES and (path := Path(recipe)).is_file() and is_training_script(path):
+        raise Refusal(
+            f"{recipe} is a training script or its log, not a recipe. To run it as it is:\n"
+            f"  speedrun reproduce {shlex.quote(recipe)} --seeds N --out DIR"
+        )
 
 
 last_loaded: list[RecipeFile] = []

@@ -4,16 +4,17 @@ import json
 import re
 import shlex
 from dataclasses import asdict, dataclass, field
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from speedrun.data.shards import FINEWEB_FOLDER
 from speedrun.disk import text_checksum, write_whole
 from speedrun.errors import Refusal
-from speedrun.logs.reading import Run, fingerprint, read_runs
+from speedrun.logs.reading import SEED, Run, fingerprint, read_runs, with_seed
 from speedrun.logs.result import MANIFEST, WORK_FOLDER, Evidence, gather, some_of
 
-ATTEMPT_FORMAT = 3
+ATTEMPT_FORMAT = 4
 SCRIPT, DIFFERENCE, RECIPE_FOLDER = "train_gpt.py", "baseline.diff", "recipe"
 
 Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
@@ -27,6 +28,19 @@ def slug(text: str) -> str:
 def seal_of(saved: dict[str, Any]) -> str:
     """It shows an edit by hand. It is no defence against a forger."""
     return text_checksum(json.dumps(json.loads(json.dumps(saved)), sort_keys=True))
+
+
+@dataclass(kw_only=True)
+class Reproduction:
+    """How a given script is launched. `{seed}` in a variable or an argument stands for each run's seed."""
+
+    source: str  # the log or script that was given
+    checksum: str  # of the script: a fingerprint leaves out the lines that mention a seed
+    variables: dict[str, str | None]  # None keeps one unset, whatever the shell holds
+    arguments: list[str]
+    is_benchmark: bool  # it trains on FineWeb with GPUs
+    table_row: str = ""  # what upstream's table says of the record
+    allows_differences: bool = False  # from the published settings
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,6 +67,9 @@ class Attempt:
     # Format 2 lacks the rest.
     upstream: str | None = None  # the clone, if the script has upstream's form
     data_link: str = str(FINEWEB_FOLDER)
+    # Format 3 lacks the rest.
+    scored_field: str = "val_loss"
+    reproduction: Reproduction | None = None  # its steps and scored step may be 0 until a run has shown them
 
     @staticmethod
     def open(folder: Path) -> "Attempt":
@@ -66,6 +83,8 @@ class Attempt:
             saved["rounds"] = [[int(seed) for seed in seeds] for seeds in saved["rounds"]]
             for key in saved.keys() & {"starts", "outcomes", "results"}:
                 saved[key] = {int(seed): value for seed, value in saved[key].items()}
+            if saved.get("reproduction"):
+                saved["reproduction"] = Reproduction(**saved["reproduction"])
             this = Attempt(folder=folder, **saved | {"ranks": int(saved["ranks"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Refusal(f"{path} is not as `speedrun attempt` wrote it ({error!r}).") from None
@@ -105,14 +124,19 @@ class Attempt:
 
     def read_script(self) -> str:
         script = (self.folder / SCRIPT).read_text("utf-8-sig")
-        if fingerprint(script) != self.fingerprint:
+        is_changed = self.reproduction and self.reproduction.checksum != script_checksum(script)
+        if is_changed or fingerprint(script) != self.fingerprint:
             raise Refusal(
                 f"{self.folder / SCRIPT} has changed since it was frozen. `speedrun extract` a log to restore it."
             )
         return script
 
     def command(self) -> str:
-        return f"speedrun attempt --out {shlex.quote(str(self.folder))}"
+        return f"speedrun {'reproduce' if self.reproduction else 'attempt'} --out {shlex.quote(str(self.folder))}"
+
+
+def script_checksum(script: str) -> str:
+    return text_checksum(with_seed(script, 0).strip())
 
 
 def read_run(log: Path | None) -> Run | None:
@@ -146,6 +170,24 @@ def lost_seeds(attempt: Attempt) -> list[int]:
     ]
 
 
+def check_distinct(attempt: Attempt) -> None:
+    """A given script may ignore its seed. On GPUs, runs of one seed differ a little, so the printed seed counts."""
+    runs = {seed: run for seed in attempt.outcomes if (run := ended_run(attempt, seed)) and not run.diverged}
+    printed = {seed: SEED.findall("\n".join(run.header)) for seed, run in runs.items()}
+    untimed = {seed: {step: one.losses for step, one in run.validations.items() if step} for seed, run in runs.items()}
+    for one, other in combinations(runs, 2):
+        if printed[one] and printed[one] == printed[other]:
+            how = f"both print the seed {printed[one][-1]}"
+        elif untimed[one] == untimed[other] and (len(untimed[one]) > 1 or attempt.device == "cpu"):
+            how = "have the same losses"
+        else:
+            continue
+        raise Refusal(
+            f"{attempt.log(one)} and {attempt.log(other)} {how}, so they are one run made twice.\n"
+            "Pass the script's seed with `--env NAME={seed}` or `-- --OPTION {seed}`, and give a new --out."
+        )
+
+
 def check_logs(attempt: Attempt) -> None:
     if lost := lost_seeds(attempt):
         raise Refusal(
@@ -158,6 +200,8 @@ def check_logs(attempt: Attempt) -> None:
                 f"{attempt.log(seed)} has been edited since its run ended.\n"
                 f"Put it back, or delete it and run that seed again with: {attempt.command()} --retry-crashed"
             )
+    if attempt.reproduction:
+        check_distinct(attempt)
 
 
 def gather_whole(paths: list[Path]) -> Evidence:

@@ -10,6 +10,7 @@ from optimizers import Recipe, Stage
 from optimizers.settings import list_entries
 from speedrun.bundle.checks import one_examiner
 from speedrun.bundle.host import Host
+from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.disk import locked
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt
@@ -54,7 +55,8 @@ def reopen(options: Namespace) -> Attempt:
     defaults = vars(parser.parse_args([])) | {"upstream": None}
     if given := [key for key, default in defaults.items() if getattr(options, key) != default]:
         raise Refusal(f"--{given[0].replace('_', '-')} needs a RECIPE: with none, the frozen script goes on as it is.")
-    this = Attempt.open(options.out)
+    if (this := Attempt.open(options.out)).reproduction:
+        raise Refusal(f"{options.out} is a reproduction. Go on with: {this.command()}")
     this.ranks = options.nproc_per_node or this.ranks
     plan_seeds(this, options.seeds, options.first_seed)
     return this
@@ -68,12 +70,24 @@ def run_to_the_end(attempts: list[Attempt], retry_crashed: bool) -> int:
     return int(any(outcome != "finished" for one in attempts for outcome in one.outcomes.values()))
 
 
+def check_seeds_given(options: Namespace) -> None:
+    if options.seeds is None and not (options.out / MANIFEST).exists():
+        raise Refusal("give the number of runs with --seeds N.")
+
+
+def tell_failures(attempt: Attempt) -> None:
+    for seed, outcome in attempt.outcomes.items():
+        if outcome != "finished":
+            hint = " --retry-crashed runs it again." if outcome == "crashed" else ""
+            print(f"Seed {seed} {outcome}: see {attempt.try_folder(seed)}.{hint}")
+
+
 def attempt(options: Namespace) -> int:
     if options.recipe is None:
         Attempt.open(options.out)
-    elif options.seeds is None and not (options.out / MANIFEST).exists():
-        raise Refusal("give the number of runs with --seeds N.")
     else:
+        refuse_training_script(options.recipe)
+        check_seeds_given(options)
         host = options.upstream and Host(options.upstream)
         draft = describe(variant_config(options, options.recipe, host=host), options.out, ranks_of(options), host)
     with locked(options.out, RUNNING):
@@ -84,12 +98,7 @@ def attempt(options: Namespace) -> int:
             file=sys.stderr,
         )
         status = run_to_the_end([this], options.retry_crashed)
-    for seed, outcome in this.outcomes.items():
-        if outcome != "finished":
-            print(
-                f"Seed {seed} {outcome}: see {this.try_folder(seed)}."
-                + " --retry-crashed runs it again." * (outcome == "crashed")
-            )
+    tell_failures(this)
     print(f"{this.recipe} at step {this.scored_step}: {standing(this)}.")
     print(f"Next: speedrun verify {shlex.quote(str(options.out))}")
     return status

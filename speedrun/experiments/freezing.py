@@ -124,12 +124,18 @@ def plan_seeds(attempt: Attempt, count: int | None, first: int | None) -> None:
         attempt.rounds.append(added)
 
 
+def check_unused(attempt: Attempt) -> None:
+    for path in attempt.folder.glob("[!.]*"):
+        if not (path.name == SCRIPT and fingerprint(path.read_text("utf-8", "replace")) == attempt.fingerprint):
+            raise Refusal(f"{attempt.folder} holds {path.name} and is not an attempt. Give a new or empty --out.")
+
+
 def freeze(draft: Draft, count: int | None, first: int | None) -> Attempt:
     """Write the script and the seeds, or take over what the same script has done in that folder."""
     attempt, script, folder = draft.attempt, draft.script, draft.attempt.folder
     if (folder / MANIFEST).exists():
         earlier = Attempt.open(folder)
-        if earlier.fingerprint != attempt.fingerprint:
+        if earlier.reproduction or earlier.fingerprint != attempt.fingerprint:
             raise Refusal(
                 f"{folder} holds an attempt with other settings or code ({earlier.recipe}, {earlier.steps} steps).\n"
                 f"Give a new --out, or go on with the frozen script: {earlier.command()}"
@@ -138,9 +144,7 @@ def freeze(draft: Draft, count: int | None, first: int | None) -> Attempt:
         attempt.results, attempt.checksums = earlier.results, earlier.checksums
         check_inputs(attempt)
     else:
-        for path in folder.glob("[!.]*"):
-            if not (path.name == SCRIPT and fingerprint(path.read_text("utf-8", "replace")) == attempt.fingerprint):
-                raise Refusal(f"{folder} holds {path.name} and is not an attempt. Give a new or empty --out.")
+        check_unused(attempt)
     plan_seeds(attempt, count, first)
     folder.mkdir(parents=True, exist_ok=True)
     write_whole(folder / SCRIPT, with_seed(script, attempt.seeds[0]))

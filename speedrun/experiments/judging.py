@@ -13,7 +13,7 @@ from speedrun.experiments.record import Leaderboard, Record, Row, checked_result
 from speedrun.experiments.sweep import check_rankable, rank_variants, ranking_text
 from speedrun.logs import reports
 from speedrun.logs.reading import read_source
-from speedrun.logs.result import Result, loss_fields, score
+from speedrun.logs.result import Evidence, Result, loss_fields, score
 
 
 @contextmanager
@@ -26,13 +26,21 @@ def refusal_as_json(wanted: bool) -> Iterator[None]:
         raise
 
 
+def scored_as(evidence: Evidence, step: int | None, field: str | None) -> tuple[int | None, str]:
+    """A reproduction knows its scored step and loss, which its logs do not name."""
+    if len(evidence.attempt_folders) == 1 and (attempt := Attempt.open(evidence.attempt_folders[0])).reproduction:
+        return step or attempt.scored_step or None, field or attempt.scored_field
+    return step, field or "val_loss"
+
+
 def extract(options: Namespace) -> None:
     sys.stdout.buffer.write(read_source(options.log).encode())
 
 
 def verify(options: Namespace) -> int:
     with refusal_as_json(options.json):
-        result = score(gather_whole(options.paths), options.step, options.field, options.target, options.track)
+        evidence = gather_whole(options.paths)
+        result = score(evidence, *scored_as(evidence, options.step, options.field), options.target, options.track)
     print(reports.as_json(reports.verdict(result)) if options.json else reports.verdict_text(result))
     return 0 if result.significant else 1
 
@@ -40,13 +48,11 @@ def verify(options: Namespace) -> int:
 def compare(options: Namespace) -> None:
     with refusal_as_json(options.json):
         new_runs, old_runs = gather_whole([options.new]), gather_whole([options.old])
-        fields = [
-            options.field if options.field in loss_fields(one.runs) else "val_loss" for one in (new_runs, old_runs)
-        ]
+        fields = [options.field if options.field in loss_fields(one.runs) else None for one in (new_runs, old_runs)]
         if options.field not in fields:
             raise Refusal(f"neither result has {options.field}.")
-        new = score(new_runs, options.new_step, options.new_field or fields[0])
-        old = score(old_runs, options.old_step, options.old_field or fields[1])
+        new = score(new_runs, *scored_as(new_runs, options.new_step, options.new_field or fields[0]))
+        old = score(old_runs, *scored_as(old_runs, options.old_step, options.old_field or fields[1]))
         print(reports.as_json(reports.comparison(new, old)) if options.json else reports.comparison_text(new, old))
 
 

@@ -59,6 +59,15 @@ class Leaderboard:
             raise Refusal(f"{self.path} has no row {number} with a mean and a number of runs.")
         return self.rows[number]
 
+    def row_of(self, log: Path) -> Row | None:
+        """The row that links to this log, or to a file in its record's own folder."""
+        linked = {}
+        for line in self.lines[: self.end]:
+            if (found := ROW.match(line)) and (link := re.search(r"\[log\]\(([^)]+)\)", line)):
+                path = (self.path.parent / link[1]).resolve()
+                linked[path if path.parent.name == "results" else path.parent] = self.rows.get(int(found[1]))
+        return next((linked[place] for place in (log.resolve(), *log.resolve().parents) if place in linked), None)
+
     def is_best(self, step: int) -> bool:
         return all(step < row.step for row in self.rows.values() if row.is_significant)
 
@@ -94,6 +103,11 @@ def markdown(text: str) -> str:
 
 def checked_result(attempt: Attempt, step: int | None) -> Result:
     """One source, every planned seed to its end, and no other run."""
+    if attempt.reproduction:
+        raise Refusal(
+            f"{attempt.folder} is a reproduction of {attempt.recipe}, and `submit` takes only a recipe's runs.\n"
+            f"To report these runs, send {attempt.folder / 'seed-*.txt'} and what `{attempt.command()}` prints."
+        )
     if failed := [f"seed {seed} {outcome}" for seed, outcome in attempt.outcomes.items() if outcome != "finished"]:
         raise Refusal(f"{some_of(failed)}, and no run may be left out of a result.")
     attempt.read_script()

@@ -50,12 +50,12 @@ def variant_folder(name: str) -> str:
     return readable if re.fullmatch(r"[\w.= -]{1,60}", name) else f"{readable}-{text_checksum(name)}"
 
 
-def crossing(run: Run | None, loss: float) -> tuple[float, float] | None:
+def crossing(run: Run | None, loss: float, field: str = "val_loss") -> tuple[float, float] | None:
     """The step and the seconds at which a run first gets down to a loss, on a line between two validations."""
     if run is None or run.diverged or not math.isfinite(loss):
         return None
-    points = [(step, one.seconds or 0.0, one.losses["val_loss"]) for step, one in run.validations.items()]
-    if points[0][2] <= loss:
+    points = [(at, one.seconds or 0.0, one.losses[field]) for at, one in run.validations.items() if field in one.losses]
+    if points and points[0][2] <= loss:
         return points[0][:2]
     for (step, seconds, above), (next_step, next_seconds, below) in pairwise(points):
         if below <= loss:
@@ -64,9 +64,9 @@ def crossing(run: Run | None, loss: float) -> tuple[float, float] | None:
     return None
 
 
-def time_to_reach(runs: list[Run | None], losses: list[float]) -> dict[str, Any]:
+def time_to_reach(runs: list[Run | None], losses: list[float], field: str = "val_loss") -> dict[str, Any]:
     """A mean over only the seeds that get there would flatter a variant, so it is given only if all do."""
-    crossings = [found for pair in zip(runs, losses, strict=True) if (found := crossing(*pair))]
+    crossings = [found for pair in zip(runs, losses, strict=True) if (found := crossing(*pair, field))]
     figures: dict[str, Any] = {"seeds_reaching": len(crossings)}
     for index, name in enumerate(("steps", "seconds")):
         values = [found[index] for found in crossings]
@@ -102,7 +102,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for attempt in attempts:
         runs = [ended_run(attempt, seed) for seed in attempt.seeds]
-        scores = [None if run is None else run.loss_at(attempt.scored_step, "val_loss") for run in runs]
+        scores = [None if run is None else run.loss_at(attempt.scored_step, attempt.scored_field) for run in runs]
         losses = [math.inf if loss is None else loss for loss in scores]
         baseline = rows[0]["losses"] if rows else losses
         mean, mean_interval = rules.mean_and_interval(losses)
@@ -113,7 +113,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
             "step": attempt.scored_step, "n": len(attempt.seeds), "mean": mean, "mean_interval": mean_interval,
             "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses,
             "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
-            **time_to_reach(runs, baseline),
+            **time_to_reach(runs, baseline, attempt.scored_field),
         })  # fmt: skip
     return sorted(rows, key=lambda row: (len(row["failed"]), row["mean"]))
 

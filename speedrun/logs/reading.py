@@ -233,6 +233,18 @@ def read_runs(path: Path) -> list[Run]:
     return runs
 
 
+def first_run_text(text: str) -> str:
+    """A log up to the last validation of its first run, or all of it if it holds no other run."""
+    source, results = next(split_source(text), ("", ""))
+    lines, last_step, end = results.split("\n"), -1, 0
+    for at, line in enumerate(lines):
+        if "val" in line and (found := read_validation(line)):
+            if found[0] < last_step:
+                return text[: text.index(source)] + source + "\n".join(lines[:end]) + "\n"
+            last_step, end = found[0], at + 1
+    return text
+
+
 def read_source(path: Path) -> str:
     source = next(split_source(read_text(path)), ("", ""))[0]
     if not source.strip():

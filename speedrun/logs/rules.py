@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 TARGET = 3.28
-LEAST_MARGIN = 0.004  # Track 3: a one-sided z-test with σ = 0.0013
+SIGMA = 0.0013  # the spread of the benchmark's losses between seeds, as Track 3 takes it
+LEAST_MARGIN = 0.004  # Track 3: a one-sided z-test with that σ
 LOSS_PER_STEP = 0.0045 / 100
 MOST_P = 0.01  # Track 1: a one-sided t-test
 # As upstream fixes them. They stand here, apart from the presets, so that an edited preset is not the benchmark.
@@ -101,6 +102,15 @@ def unpaired_difference(new: Sequence[float], old: Sequence[float]) -> tuple[flo
         return difference, None
     freedom = total**2 / sum(variance**2 / (count - 1) for variance, count in variances)
     return difference, t_quantile(0.025, int(freedom + 1e-9)) * math.sqrt(total)
+
+
+def pooled_difference(new: Sequence[float], old: Sequence[float]) -> tuple[float, float | None]:
+    """Of new − old, for runs of one script. They share one spread, so a single run on one side is enough."""
+    difference, freedom = mean(new) - mean(old), len(new) + len(old) - 2
+    if not freedom or not math.isfinite(difference):
+        return difference, None
+    variance = sum((len(side) - 1) * (spread(side) or 0) ** 2 for side in (new, old)) / freedom
+    return difference, t_quantile(0.025, freedom) * math.sqrt(variance * (1 / len(new) + 1 / len(old)))
 
 
 def judge(difference: float, interval: float) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from speedrun.errors import Refusal
 from speedrun.presets import PRESETS
@@ -14,6 +14,14 @@ TORCHRUN_OPTIONS = ("nnodes", *RENDEZVOUS_OPTIONS, "rdzv_conf", "local_addr", "m
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A command that has `script_arguments` gets all that follows `--` there."""
+        if self.get_default("script_arguments") is None or "--" not in args:
+            return super().parse_known_args(args, namespace)
+        options, unknown = super().parse_known_args(args[: args.index("--")], namespace)
+        options.script_arguments = args[args.index("--") + 1 :]
+        return options, unknown
 
 
 def positive_int(text: str) -> int:

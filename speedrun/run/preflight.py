@@ -17,7 +17,7 @@ from optimizers.checks import check_run, with_dependants, with_work_due
 from optimizers.recipe import UncheckedRecipe
 from optimizers.settings import apply_changes, sets_length
 from speedrun.bundle.host import Host
-from speedrun.bundle.recipe_file import read_recipe_file
+from speedrun.bundle.recipe_file import read_recipe_file, refuse_training_script
 from speedrun.data.shards import FINEWEB_FOLDER, VOCABULARIES, list_shards
 from speedrun.data.sources import (
     Dataset,
@@ -95,6 +95,7 @@ def recipe_as_begun(written: Recipe, changes: list[str], identity: Mapping[str, 
 
 def recipe_settings(options: Namespace, usual_steps: int | None) -> dict[str, Any]:
     """The fields of a `Config` that the recipe, its changes and the seed give."""
+    refuse_training_script(options.recipe)
     file = read_recipe_file(Path(options.recipe)) if options.recipe.endswith(".py") else None
     written, stored = file.recipe if file else load_recipe(options.recipe), unchecked_run(options)
     steps = length_of(options, written, usual_steps, is_checked=stored is None)

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, speedrun
 
 pytestmark = pytest.mark.null_gpu
 
@@ -127,6 +127,17 @@ def test_a_compiled_run_falls_back_if_cudnn_fails_in_the_backward_pass(dry_run, 
     report, said = dry_run(recipe, *QUICK)
     assert not report["faults"] and attention_of(report) == ["flash"], said
     assert report["attention"] == "FlashAttention, since cuDNN failed its trial"
+
+
+def test_reproduce_starts_a_script_with_its_variables_and_arguments_and_writes_nothing(tmp_path):
+    script = speedrun("bundle", "muon", "--preset=tiny", "--device=cuda", "--no-compile")[1]
+    check = "import os, sys\nassert (sys.argv[1:], os.environ['NAME']) == (['--seed', '5'], 'run 5')\n"
+    (tmp_path / "script.py").write_text(script.replace("\nimport ", f"\n{check}import ", 1))
+    command = [ROOT / "run.sh", "reproduce", "script.py", "--out=a", "--first-seed=5", "--dry-run"]
+    command += ["--env=NAME=run {seed}", "--", "--seed", "{seed}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "Estimated: " in done.stdout, done.stdout + done.stderr
+    assert not (tmp_path / "a").exists()
 
 
 def test_the_compiler_does_not_advise_tf32(dry_run, tmp_path, monkeypatch):

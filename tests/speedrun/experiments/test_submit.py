@@ -9,7 +9,7 @@ from helpers import ROOT, run, speedrun
 from sample_logs import RULE, lines, log, verify, write_logs
 
 from speedrun.experiments.freezing import describe, freeze
-from speedrun.experiments.runner import Try
+from speedrun.experiments.tries import Try
 from speedrun.logs.reading import with_seed
 from speedrun.run.monitor import Monitor
 from speedrun.run.options import trainer_parser
@@ -95,7 +95,7 @@ def edit(names, old, new):
         (lambda: edit("seed-*.txt", " log_format=2", ""), "do not give their settings"),
         (lambda: edit("seed-2.txt", "val_loss:3.27700", "val_loss:3.28500"), "margin is 0.00231"),
         (lambda: edit("seed-2.txt", "step:500/500", "stop"), "have no val_loss at step 500"),
-        (lambda: edit("attempt.json", '"format": 3', '"format": 4'), "has format 4"),
+        (lambda: edit("attempt.json", '"format": 4', '"format": 5'), "has format 5"),
         (lambda: edit("attempt.json", "   1,\n   2\n", "   1\n"), "seed 2 was started"),
         (lambda: edit("attempt.json", '"2": 1', '"2": 2'), "has been edited"),
         (
@@ -113,7 +113,7 @@ def test_what_breaks_a_rule_is_refused(attempt, spoil, message):
 
 def test_a_run_on_the_benchmark_finds_the_shards_where_its_script_looks(attempt, tmp_path, monkeypatch):
     monkeypatch.setattr("subprocess.Popen", lambda command, cwd, **_: (cwd / "data/fineweb10B").readlink())
-    assert Try.start(attempt, 0, {}).process == Path(attempt.linked_data)
+    assert Try.prepare(attempt, 0).start({}).process == Path(attempt.linked_data)
     assert Path(attempt.linked_data).is_absolute() and attempt.shards[-1].endswith("fineweb_train_000003.bin")
 
 
