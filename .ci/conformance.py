@@ -7,7 +7,7 @@ import runpy
 import sys
 
 import optimizers
-from optimizers.stages import soap
+from optimizers.stages import decompositions, roots
 
 way, build = sys.argv.pop(1), optimizers.build_optimizer
 
@@ -19,6 +19,7 @@ def build_that_way(*arguments):
 
 
 optimizers.build_optimizer = build_that_way
-soap.prefers_cholesky = lambda _, t: way == "gpu" and t >= soap.CHOLESKY_FROM_STEP
+decompositions.prefers_cholesky = lambda _, t: way == "gpu" and t >= decompositions.CHOLESKY_FROM_STEP
+roots.prefers_products = lambda _: way == "gpu"
 sys.path.insert(0, "../shared/conformance")
 runpy.run_path("../shared/conformance/check.py", run_name="__main__")

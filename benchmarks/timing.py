@@ -13,7 +13,7 @@ import torch.distributed as dist
 from benchmarks.contenders import BASELINE_RECIPES, Contender, MicroBatches, Ours, baseline_for, batches_of
 from optimizers import load_recipe
 from optimizers.engine.extensions import Refreshing, extensions_for
-from optimizers.stages.soap import CHOLESKY_FROM_STEP
+from optimizers.stages.decompositions import CHOLESKY_FROM_STEP
 from speedrun.run.config import Config
 
 TIMED = (*BASELINE_RECIPES, "frontier-late", "newton")

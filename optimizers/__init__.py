@@ -4,64 +4,96 @@ from typing import get_args
 
 from torch import nn
 
-from optimizers.checks import check_fit, check_run, with_work_due
+from optimizers.checks import check_fit, check_run, check_start, with_work_due
 from optimizers.engine import ShardedOptimizer
-from optimizers.inits import default_init, normal_init, signed_gains_init, uniform_init
+from optimizers.inits import (
+    default_init,
+    normal_init,
+    normal_sphere_init,
+    signed_gains_init,
+    uniform_init,
+    uniform_sphere_init,
+)
 from optimizers.recipe import Group, Recipe, UncheckedRecipe
 from optimizers.recipes import RECIPE_NAMES, load_recipe
 from optimizers.schedules import (
     Clock,
+    Cooldown,
+    Cosine,
+    Every,
+    Floored,
     Knots,
     LinearCooldown,
     PowerCooldown,
     Ramp,
+    Repeat,
     Schedule,
     Setting,
+    Sigmoid,
     Span,
     Switch,
     Warmup,
 )
 from optimizers.stage import Backend, RecipeError, Stage, State, Step, check_choice, check_counts, when
-from optimizers.stages.moments import Adam, Momentum, Nesterov, NorMuon, RoundedMoments, SummedNesterov, TwoMemories
-from optimizers.stages.newton import Newton
-from optimizers.stages.newton_schulz import NS5, NS12, Iteration
+from optimizers.stages.bases import Bases, KLBases, RotatedAdam, Sinkhorn, TrackedBases, TwoSidedPower, Unrotate
+from optimizers.stages.moments import (
+    Adam,
+    Graft,
+    Momentum,
+    Nesterov,
+    NorMuon,
+    RoundedMoments,
+    SummedNesterov,
+    TwoMemories,
+)
+from optimizers.stages.newton import Newton, TangentDecay, Tone, TonedDecay, Toner
+from optimizers.stages.newton_schulz import NS5, NS12, POLAR_EXPRESS, Iteration
 from optimizers.stages.shampoo import Residual, Shampoo
 from optimizers.stages.sizes import (
     Aspect,
     CautiousDecay,
     Decay,
     Floor,
+    Hyperball,
+    Normalize,
     RadialBrake,
     RadiusPin,
     RootWidth,
+    RowDirections,
     RowFloor,
     RowGains,
     Scale,
 )
 from optimizers.stages.soap import Anneal, Eigenbasis, Soap, TrustGate
 from optimizers.stages.spectral import (
+    Aurora,
     Contra,
     ContraToSoft,
     IteratedPower,
     Mixture,
     Power,
+    SeriesPower,
     Spectral,
     fit_weights,
     power_weights,
 )
-from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, TailAverage
+from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, OuterStep, TailAverage
 from optimizers.torch_optim.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
 from optimizers.torch_optim.newton import NewtonMuon
 
 __all__ = [
-    "NS5", "NS12", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Backend", "CautiousDecay", "Clock", "Contra",
-    "ContraMuon", "ContraSoftMuon", "ContraToSoft", "Decay", "Eigenbasis", "Floor", "Group", "HTMuon", "IteratedPower",
-    "Iteration", "Knots", "LinearCooldown", "Lookahead", "MasterCopy", "Mixture", "Momentum", "Muon", "Nesterov",
-    "Newton", "NewtonMuon", "NorMuon", "Power", "PowerCooldown", "RadialBrake", "RadiusPin", "Ramp", "Recipe",
-    "RecipeError", "Residual", "RootWidth", "RoundedMoments", "RowFloor", "RowGains", "Scale", "Schedule", "Setting",
-    "Shampoo", "ShardedOptimizer", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "State", "Step", "SummedNesterov",
-    "Switch", "TailAverage", "TrustGate", "TwoMemories", "Warmup", "build_optimizer", "default_init", "fit_weights",
-    "load_recipe", "normal_init", "power_weights", "signed_gains_init", "uniform_init", "when",
+    "NS5", "NS12", "POLAR_EXPRESS", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Aurora", "Backend", "Bases",
+    "CautiousDecay", "Clock", "Contra", "ContraMuon", "ContraSoftMuon", "ContraToSoft", "Cooldown", "Cosine", "Decay",
+    "Eigenbasis", "Every", "Floor", "Floored", "Graft", "Group", "HTMuon", "Hyperball", "IteratedPower", "Iteration",
+    "KLBases", "Knots", "LinearCooldown", "Lookahead", "MasterCopy", "Mixture", "Momentum", "Muon", "Nesterov",
+    "Newton", "NewtonMuon", "NorMuon", "Normalize", "OuterStep", "Power", "PowerCooldown", "RadialBrake", "RadiusPin",
+    "Ramp", "Recipe", "RecipeError", "Repeat", "Residual", "RootWidth", "RotatedAdam", "RoundedMoments",
+    "RowDirections", "RowFloor", "RowGains", "Scale", "Schedule", "SeriesPower", "Setting", "Shampoo",
+    "ShardedOptimizer", "Sigmoid", "Sinkhorn", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "State", "Step",
+    "SummedNesterov", "Switch", "TailAverage", "TangentDecay", "Tone", "TonedDecay", "Toner", "TrackedBases",
+    "TrustGate", "TwoMemories", "TwoSidedPower", "Unrotate", "Warmup", "build_optimizer", "default_init", "fit_weights",
+    "load_recipe", "normal_init", "normal_sphere_init", "power_weights", "signed_gains_init", "uniform_init",
+    "uniform_sphere_init", "when",
 ]  # fmt: skip
 
 
@@ -86,6 +118,7 @@ def build_optimizer(
         check_choice("backend", backend, get_args(Backend))
     check_fit(recipe, model)
     if not isinstance(recipe, UncheckedRecipe):
+        check_start(recipe, model)
         check_run(recipe := with_work_due(recipe, steps), steps)
     compiled = next(model.parameters()).is_cuda if compiled is None else compiled
     return ShardedOptimizer(recipe, model, steps, backend, compiled)

@@ -19,7 +19,8 @@ from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Schedule, value_at
 from optimizers.settings import OFF, Entry, apply_changes, find_entries, list_entries
 from optimizers.stage import RecipeError, Stage, is_ours, overrides
-from optimizers.stages.soap import CHOLESKY_FROM_STEP
+from optimizers.stages.decompositions import CHOLESKY_FROM_STEP
+from optimizers.stages.sizes import Hyperball
 
 # Each kind of rare work, and the hook that says when it is due.
 RARE_WORK = {"absorb": "measurement", "prepare": "prepare_due", "refresh": "refresh_due"}
@@ -72,7 +73,7 @@ class Kind:
 
     @property
     def may_wait(self) -> bool:
-        """Whether it has rare work on the main thread."""
+        """Whether it has rare or eager work on the main thread."""
         return any(not work.endswith(".refresh") for work in self.work)
 
 
@@ -89,7 +90,10 @@ def kinds_of_step(recipe: Recipe, steps: int) -> list[Kind]:
         route = (t > 0) + (t >= CHOLESKY_FROM_STEP) if any(jobs[place][1] == "refresh" for place in due) else None
         alike[repr([value_at(setting, clock) for setting in branches]), route, due].append(t)
     names = [f"{type(stage).__name__}.{work}" for stage, work in jobs]
-    return [Kind(found, tuple(dict.fromkeys(names[place] for place in due))) for (*_, due), found in alike.items()]
+    eager = [f"{type(stage).__name__}.eager" for stage in stages if stage.eager]
+    return [
+        Kind(found, tuple(dict.fromkeys([*eager, *(names[at] for at in due)]))) for (*_, due), found in alike.items()
+    ]
 
 
 def steps_of_every_phase(recipe: Recipe, steps: int) -> list[int]:
@@ -273,6 +277,16 @@ def check_fit(recipe: Recipe, model: nn.Module) -> None:
         raise RecipeError(f"the recipe's pattern {unused[0]!r} is the first match of no parameter")
     for (group, shape), dtype in kinds.items():
         check_state(group, torch.empty(3, *shape, dtype=dtype, device=trial_device(max(shape))))
+
+
+def check_start(recipe: Recipe, model: nn.Module) -> None:
+    """Of the initial weights."""
+    for name, weight in model.named_parameters():
+        is_held = weight.requires_grad and any(isinstance(stage, Hyperball) for stage in recipe.group_of(name).stages)
+        if is_held and not weight.is_meta and not weight.any():
+            raise RecipeError(
+                f"{name} starts at zero, and Hyperball would keep it there. Take an init such as normal_sphere_init."
+            )
 
 
 def with_dependants(recipe: Recipe, changes: Sequence[str]) -> list[str]:

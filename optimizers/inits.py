@@ -1,7 +1,7 @@
 """Initial weights, and the seeds of the generators that they are drawn from."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,36 @@ def normal_init(model: nn.Module) -> None:
         if isinstance(layer, nn.Linear) and not path.endswith("proj"):
             layer.weight.normal_(std=(0.33 / layer.in_features) ** 0.5)
             layer.bias.zero_()
+
+
+SPHERE_FACTORS = {"attn.proj": 1.25, "mlp.fc": 1.5, "mlp.proj": 3}
+
+
+def draw_for_spheres(model: nn.Module, draw: Callable[[Tensor], object]) -> None:
+    """Draw every hidden matrix, since one that is zero has no sphere, and multiply it by its factor."""
+    for path, layer in model.get_submodule("blocks").named_modules():
+        if isinstance(layer, nn.Linear):
+            draw(layer.weight)
+            layer.weight.mul_(SPHERE_FACTORS.get(path.partition(".")[2], 1))
+
+
+@torch.no_grad()
+def normal_sphere_init(model: nn.Module) -> None:
+    """As `normal_init`, but no weight is 0, not even the head's, and the `SPHERE_FACTORS` apply."""
+
+    def draw(weight: Tensor) -> None:
+        weight.normal_(std=(0.33 / weight.size(1)) ** 0.5)
+
+    normal_init(model)
+    draw_for_spheres(model, draw)
+    draw(model.get_parameter("proj.weight"))
+
+
+@torch.no_grad()
+def uniform_sphere_init(model: nn.Module) -> None:
+    """As `default_init`, but no hidden matrix is 0, and the `SPHERE_FACTORS` apply."""
+    default_init(model)
+    draw_for_spheres(model, lambda weight: weight.uniform_(-(weight.size(1) ** -0.5), weight.size(1) ** -0.5))
 
 
 def paired_signs(width: int, head: int) -> tuple[Tensor, Tensor]:

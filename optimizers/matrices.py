@@ -1,5 +1,7 @@
 """Products and norms of stacked matrices. A norm has the shape `[count, 1, 1]`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias
 
 import torch
@@ -83,3 +85,14 @@ def off_zero(x: Tensor) -> Tensor:
     As a product nears I its other entries would become denormal, which is slow on a CPU. The speck is below rounding.
     """
     return x + torch.finfo(x.dtype).tiny ** 0.25 if x.is_cpu else x
+
+
+@contextmanager
+def tf32_allowed() -> Iterator[None]:
+    """For a GPU's float32 products within this block. The switch is process-wide, so no refresh may run beside it."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"  # reading allow_tf32 can raise
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -5,11 +5,12 @@ every milestone moves in proportion and every curve keeps its shape.
 """
 
 import abc
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from optimizers.stage import RecipeError
+from optimizers.stage import RecipeError, check_counts, check_positive
 
 Setting: TypeAlias = float | Any  # a number or a Schedule; when a stage runs, a Schedule has become a 0-d tensor
 
@@ -18,7 +19,7 @@ Setting: TypeAlias = float | Any  # a number or a Schedule; when a stage runs, a
 class Clock:
     """Step `t` (from 0) of a run of `steps` steps, for a recipe written for `recipe_steps`."""
 
-    t: int
+    t: Any  # a whole number, except inside a `Repeat`
     steps: int
     recipe_steps: int
 
@@ -55,19 +56,51 @@ def times(setting: Setting, factor: float) -> Setting:
 
 @dataclass(frozen=True)
 class Ramp(Schedule):
-    """`first` until step `start`, then a straight line to `last` at step `end`, then `last`."""
+    """`first` until step `start`, then a straight line to `last` at step `end`, then `last`. A `power` bends it."""
 
     first: float
     last: float
     end: float
     start: float = 0
+    power: float = 1
 
     def __post_init__(self) -> None:
         if self.end <= self.start:
             raise RecipeError(f"{self} must end after it starts")
+        check_positive(self, power=self.power)
+
+    def share(self, clock: Clock) -> float:
+        return min(max((clock.now - self.start) / (self.end - self.start), 0), 1) ** self.power
 
     def at(self, clock: Clock) -> float:
-        share = min(max((clock.now - self.start) / (self.end - self.start), 0), 1)
+        return self.first + self.share(clock) * (self.last - self.first)
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, first=times(self.first, factor), last=times(self.last, factor))
+
+
+@dataclass(frozen=True)
+class Cosine(Ramp):
+    """A `Ramp` along half a period of a cosine."""
+
+    def share(self, clock: Clock) -> float:
+        return (1 - math.cos(math.pi * super().share(clock))) / 2
+
+
+@dataclass(frozen=True)
+class Sigmoid(Schedule):
+    """last + (first − last) / (1 + exp((t − middle) / width))"""
+
+    first: float
+    last: float
+    middle: float
+    width: float
+
+    def __post_init__(self) -> None:
+        check_positive(self, width=self.width)
+
+    def at(self, clock: Clock) -> float:
+        share = (1 + math.tanh((clock.now - self.middle) / (2 * self.width))) / 2  # exp could overflow
         return self.first + share * (self.last - self.first)
 
     def scaled(self, factor: float) -> Schedule:
@@ -106,6 +139,41 @@ class PowerCooldown(Schedule):
 
     def scaled(self, factor: float) -> Schedule:
         return replace(self, peak=times(self.peak, factor), scale=times(self.scale, factor))
+
+
+@dataclass(frozen=True)
+class Cooldown(Schedule):
+    """peak · (floor + (1 − floor) · min(1, (1 − t/end) / fraction)^power)"""
+
+    peak: float
+    end: float
+    fraction: float = 0.7
+    power: float = 1
+    floor: float = 0
+
+    def __post_init__(self) -> None:
+        check_positive(self, end=self.end, fraction=self.fraction, power=self.power)
+
+    def at(self, clock: Clock) -> float:
+        heat = min(1, max(1 - clock.now / self.end, 0) / self.fraction) ** self.power
+        return self.peak * (self.floor + (1 - self.floor) * heat)
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, peak=times(self.peak, factor))
+
+
+@dataclass(frozen=True)
+class Floored(Schedule):
+    """max(setting, floor)"""
+
+    setting: Setting
+    floor: float
+
+    def at(self, clock: Clock) -> float:
+        return max(value_at(self.setting, clock), self.floor)
+
+    def scaled(self, factor: float) -> Schedule:
+        return Floored(times(self.setting, factor), times(self.floor, factor))
 
 
 @dataclass(frozen=True)
@@ -179,3 +247,35 @@ class Span(Schedule):
         if clock.now < self.start < clock.next:
             return float(min(self.end or clock.recipe_steps, clock.recipe_steps) <= clock.next)
         return float(self.start <= clock.now and (self.end is None or clock.now < self.end))
+
+
+@dataclass(frozen=True)
+class Repeat(Schedule):
+    """The first `length` steps of a schedule, again and again. That length stretches with the run."""
+
+    setting: Setting
+    length: int
+
+    def __post_init__(self) -> None:
+        check_counts(length=self.length)
+
+    def at(self, clock: Clock) -> float:
+        # In units of 1/recipe_steps of a real step, the time since the last repeat is a whole number.
+        since = clock.t * clock.recipe_steps % (self.length * clock.steps)
+        return value_at(self.setting, replace(clock, t=since / clock.recipe_steps))
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, setting=times(self.setting, factor))
+
+
+@dataclass(frozen=True)
+class Every(Schedule):
+    """1 on every `period`-th step, and 0 otherwise. It counts back from the last step, and does not stretch."""
+
+    period: int
+
+    def __post_init__(self) -> None:
+        check_counts(period=self.period)
+
+    def at(self, clock: Clock) -> float:
+        return float((clock.steps - 1 - clock.t) % self.period == 0)

@@ -83,12 +83,16 @@ def shortens(short: list[str], full: list[str]) -> bool:
     return short[-1] == full[-1] and all(word in remaining for word in short[:-1])
 
 
-def find_entries(recipe: Recipe, key: str) -> list[Entry]:
+def matches(recipe: Recipe, key: str) -> list[Entry]:
     """The setting with this key, or all those whose key gives it when some words before the last are left out."""
     entries, typed = list_entries(recipe), words(key)
     found = [entry for entry in entries if words(entry.key) == typed]
-    found = found or [entry for entry in entries if shortens(typed, words(entry.key))]
-    if not found:
+    return found or [entry for entry in entries if shortens(typed, words(entry.key))]
+
+
+def find_entries(recipe: Recipe, key: str) -> list[Entry]:
+    if not (found := matches(recipe, key)):
+        entries, typed = list_entries(recipe), words(key)
 
         def likeness(entry: Entry) -> float:
             full = words(entry.key)
@@ -118,12 +122,17 @@ def kind_of(value: object) -> str:
     return "a function" if callable(value) else f"a value of type {type(value).__name__}"
 
 
+def known_names(recipe: Recipe) -> dict[str, Any]:
+    """Those of `optimizers`, and the recipe's own classes, which win."""
+    names = {name: getattr(optimizers, name) for name in optimizers.__all__}
+    return names | {type(entry.value).__name__: type(entry.value) for entry in list_entries(recipe)}
+
+
 def read_value(text: str, entry: Entry, recipe: Recipe) -> Any:
-    """A Python expression, which may use `optimizers` and the recipe's own classes. Text needs no quotes."""
+    """A Python expression. Text needs no quotes."""
     if isinstance(entry.value, str):
         return text.strip("'\"")
-    names = {type(other.value).__name__: type(other.value) for other in list_entries(recipe)}
-    names |= {name: getattr(optimizers, name) for name in optimizers.__all__}
+    names = known_names(recipe)
     try:
         if any(isinstance(node, ast.BitXor) for node in ast.walk(ast.parse(text, mode="eval"))):
             raise RecipeError(f"in {text!r}, ^ is Python's exclusive or. Write a power with **, or as in 1e-3.")
@@ -228,9 +237,44 @@ def with_length(recipe: Recipe, steps: Any) -> Recipe:
     return replace(recipe, steps=steps, scored_at=scored, validated_finely_from=fine)
 
 
+def is_insertion(recipe: Recipe, key: str, text: str) -> bool:
+    """A `Switch` has a `before` and an `after` too, but neither is a stage."""
+    if words(key)[-1] not in ("before", "after") or "." not in key:
+        return False
+    first = known_names(recipe).get(re.split(r"\W", text.lstrip("[ "))[0].rstrip("0123456789"))
+    return not matches(recipe, key) or (isinstance(first, type) and issubclass(first, Stage))
+
+
+def with_inserted(recipe: Recipe, anchor: Entry, is_after: bool, text: str) -> list[Stage]:
+    """The stages of the anchor's group. The bare name of one of them moves it, with its settings."""
+    if not isinstance(anchor.value, Stage):
+        raise RecipeError(f"{anchor.key} is not a stage, so no stage can go before or after it")
+    stages: Any = holder_of(anchor, recipe)
+    names, moved = numbered([type(stage).__name__ for stage in stages]), None
+    if text in names:
+        new = stages[moved := names.index(text)]
+    elif isinstance(new := read_value(text, anchor, recipe), type):
+        raise RecipeError(f"{anchor.group} has no {text} to move. To add one, write {text}(…) with its settings.")
+    new = list(new) if isinstance(new, list | tuple) else [new]
+    if not new or not all(isinstance(stage, Stage) for stage in new):
+        raise RecipeError(f"{text!r} is not a stage or a list of stages, so it cannot go beside {anchor.key}")
+    place = int(anchor.route[-1]) + is_after
+    kept = [[stage] * (at != moved) for at, stage in enumerate(stages)]
+    return [stage for part in (*kept[:place], new, *kept[place:]) for stage in part]
+
+
+def insert(recipe: Recipe, key: str, text: str) -> Recipe:
+    stem = key.rpartition(".")[0]
+    check_one_meaning(stem, anchors := find_entries(recipe, stem), relative=False)
+    is_after = words(key)[-1] == "after"
+    return with_changes(recipe, {one.route[:-1]: with_inserted(recipe, one, is_after, text) for one in anchors})
+
+
 def apply_change(recipe: Recipe, change: str) -> Recipe:
     if not (parts := CHANGE.fullmatch(change.strip())):
         raise RecipeError(f"{change!r} is not of the form KEY=VALUE or KEY*=FACTOR")
+    if not parts["scales"] and is_insertion(recipe, parts["key"], parts["value"]):
+        return insert(recipe, parts["key"], parts["value"])
     found, scales = find_entries(recipe, parts["key"]), bool(parts["scales"])
     check_one_meaning(parts["key"], found, relative=scales or parts["value"] == OFF)
     values = {entry.route: new_value(entry, parts["value"], scales, recipe) for entry in found}

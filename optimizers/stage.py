@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from optimizers.noise import uniform
+
 State: TypeAlias = dict[str, Tensor]
 Backend: TypeAlias = Literal["bfloat16", "float32", "eigen"]
 
@@ -17,6 +19,10 @@ MOMENTUM = "momentum"  # μ of `Nesterov`
 RESIDUAL = "residual"  # T, from `Residual` to `Shampoo`
 BEFORE_SOAP = "before_soap"  # what `Soap` was given
 GRAMS = "grams"  # GGᵀ and GᵀG, if `Anneal` has formed them
+ROTATION = "rotation"  # the bases that `Bases` has rotated the update into
+BEFORE_AURORA = "before_aurora"  # what `Aurora` was given
+GAIN_GRAD = "gain_grad"  # h of `RowDirections`
+DRAWS = "draws"  # how often `rand_like` has been called
 
 
 @dataclass
@@ -33,6 +39,8 @@ class Step:
     backend: Backend  # how Newton-Schulz iterates are evaluated
     dtype: torch.dtype = torch.float32  # in which the weight is stored
     notes: dict[str, Any] = field(default_factory=dict)  # for the other stages of this step
+    t: Any = 0  # the step's index, from 0, as a 0-d tensor
+    seeds: Tensor | None = None  # of each matrix, if a stage `draws`
     update: Tensor = field(init=False)  # U, by the time of `constrain`
 
     def as_stored(self, x: Tensor) -> Tensor:
@@ -41,6 +49,17 @@ class Step:
             return x.to(self.dtype).to(x.dtype)
         bits = x.view(torch.int32)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).view(torch.float32)
+
+    def rand_like(self, x: Tensor) -> Tensor:
+        """Uniform in (0, 1), for an x `[count, rows, columns]`. It is the same on any ranks, and after a resume."""
+        if self.seeds is None:
+            raise RecipeError("a stage that draws random numbers from its step must set `draws = True`")
+        self.notes[DRAWS] = self.notes.get(DRAWS, 0) + 1
+        return uniform(self.seeds, self.t, self.notes[DRAWS], *x.shape[1:]).to(x.dtype)
+
+    def randn_like(self, x: Tensor) -> Tensor:
+        """The same from N(0, 1)."""
+        return 2**0.5 * (2 * self.rand_like(x) - 1).erfinv()
 
 
 def when(condition: Tensor | float, new: Tensor, old: Tensor) -> Tensor:
@@ -57,7 +76,7 @@ class Probe(Protocol):
         """Say whether the coming passes are measured, and forget the earlier ones."""
 
     def collect(self, trained: set[str]) -> Mapping[str, Tensor]:
-        """The result for each parameter, over all ranks. Those in `trained` have a gradient."""
+        """The result for each parameter, over all ranks. Those in `trained` have a gradient on this rank."""
 
 
 class Measurement(Protocol):
@@ -76,6 +95,8 @@ class Stage:
     """
 
     rowwise: ClassVar[bool] = False  # rows never meet and all state is [count, out, ...], so ranks can share a matrix
+    eager: ClassVar[bool] = False  # its group is not compiled, so it may look at values, as eigh does
+    draws: ClassVar[bool] = False  # it calls `step.rand_like` or `step.randn_like`
     # Settings that stay Python numbers. Each of their values is a graph of its own, made in the warm-up.
     branches_on: ClassVar[tuple[str, ...]] = ()
     # The stages whose notes or state it uses, which must come before it; and those that must come after, to use its.
@@ -85,6 +106,11 @@ class Stage:
     @property
     def narrow_state(self) -> tuple[str, ...]:
         """State that is stored in the parameter's dtype between steps."""
+        return ()
+
+    @property
+    def shared_state(self) -> tuple[str, ...]:
+        """All that `absorb` uses, if only the measurement decides it. Layers with one input then share one call."""
         return ()
 
     def init_state(self, weight: Tensor) -> State:
@@ -153,6 +179,12 @@ def check_not_negative(owner: object, **settings: object) -> None:
     for name, value in settings.items():
         if isinstance(value, int | float) and not value >= 0:
             raise RecipeError(f"{type(owner).__name__}.{name} must be at least 0, not {value}")
+
+
+def check_positive(owner: object, **settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, int | float) and not value > 0:
+            raise RecipeError(f"{type(owner).__name__}.{name} must be above 0, not {value}")
 
 
 def check_counts(**counts: object) -> None:

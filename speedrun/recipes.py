@@ -47,6 +47,7 @@ def settings_text(recipe: Recipe) -> str:
     lines += [
         "",
         "Change them with --set KEY=VALUE, KEY*=FACTOR or STAGE=off. A key may leave out words before its last.",
+        "Add a stage with --set 'STAGE.after=NEW(…)' or 'STAGE.before=NEW(…)'.",
     ]
     return "\n".join(lines)
 

@@ -64,7 +64,7 @@ def seeded_gradients(model, step, scale=1.0):
 
 def synthetic_step(model, optimizer, step, scale=1.0, rank=0, ranks=1):
     """Real activations, but given gradients, so that errors do not feed back. The ranks' shares differ."""
-    if (step + 1) % 32 == 0:
+    if (step + 1) % 32 == 0 or any(one.due(step) for one in getattr(optimizer, "probes", ())):
         model(*(part.tensor_split(ranks)[rank] for part in toy_batch(step))).backward()
     for parameter, grad in zip(model.parameters(), seeded_gradients(model, step, scale), strict=True):
         parameter.grad = grad / ranks + (rank - (ranks - 1) / 2) * grad.flip(0)

@@ -1,6 +1,8 @@
 """What only some recipes need of the engine. A run's script holds those extensions that its stages ask for."""
 
-from collections.abc import Callable, Iterator
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -9,10 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimizers.engine.optimizer import BoundGroup, Engine, Stack, store_state, upcast, where_live, working_state
+from optimizers.engine.collectives import Shard, assign_shards, world_size
+from optimizers.engine.optimizer import (
+    BoundGroup,
+    Engine,
+    Stack,
+    run_stages,
+    store_state,
+    upcast,
+    where_live,
+    working_state,
+)
+from optimizers.noise import WORD
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Setting, value_at
-from optimizers.stage import Measurement, State, overrides
+from optimizers.stage import Measurement, Stage, State, overrides
 
 REFRESH_THREAD = "refresh"
 
@@ -105,6 +118,30 @@ class Branching(Engine):
         self.t = now
 
 
+class Eager(Engine):
+    """Do not compile a group that has an `eager` stage."""
+
+    def step_stacks(self, stacks: list[Stack], live: Tensor) -> None:
+        for stack in stacks:
+            is_eager = any(stage.eager for stage in stack.group.stages)
+            stack.step(run_stages if is_eager else self.run, live[stack.positions])
+
+
+class Drawing(Engine):
+    """Give each step the seeds of its random numbers. The run's is the one that torch was last given."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        for stack in (stack for stack in self.stacks if any(stage.draws for stage in stack.group.stages)):
+            seeds = [[0, zlib.crc32(one.name.encode()), getattr(one.rows, "start", 0)] for one in stack.shards]
+            stack.step_fields["seeds"] = torch.tensor(seeds, device=self.device)
+
+    def sum_grads(self) -> Tensor:
+        for stack in (stack for stack in self.stacks if "seeds" in stack.step_fields):
+            stack.step_fields["seeds"][:, 0].fill_(torch.initial_seed() & WORD)
+        return super().sum_grads()
+
+
 class Preparing(Engine):
     """Do each stage's `prepare`, with the summed gradient and before the step."""
 
@@ -117,19 +154,49 @@ class Preparing(Engine):
         return live
 
 
+def absorb_once(stage: Stage, measured: Tensor, readers: list[tuple[Stack, int]], live: Tensor) -> None:
+    """For matrices that share their state, each given by its stack and its place there. The first live one leads."""
+    stored = [{key: stack.state[key][at : at + 1] for key in stage.shared_state} for stack, at in readers]
+    masks = [live[stack.positions[at : at + 1]] for stack, at in readers]
+    state = working_state(stored[-1], masks[-1])
+    for own, mask in list(zip(stored, masks, strict=True))[-2::-1]:
+        state = {key: where_live(mask, own[key], value) for key, value in state.items()}
+    stage.absorb(where_live(torch.cat(masks).any(), measured[None], 0.0), state)
+    for own, mask in zip(stored, masks, strict=True):
+        store_state(own, state, mask)
+
+
 class Measuring(Engine):
     """Take from the model what stages need besides gradients. A probe is armed only when its measurement is due."""
 
     def __init__(self, recipe: Recipe, model: nn.Module, *arguments: Any, **named: Any) -> None:
-        super().__init__(recipe, model, *arguments, **named)
         wanted: dict[Measurement, list[str]] = {}
-        for name in self.parameters:
+        for name in (name for name, parameter in model.named_parameters() if parameter.requires_grad):
             for stage in recipe.group_of(name).stages:
                 if (measurement := stage.measurement()) is not None:
                     wanted.setdefault(measurement, []).append(name)
         layers = dict(model.named_modules())
         self.probes = {measurement: measurement.install(layers, names) for measurement, names in wanted.items()}
+        super().__init__(recipe, model, *arguments, **named)
         self.arm(self.t)
+
+    def assign_shards(self) -> list[list[Shard]]:
+        """Layers whose common input is measured on every step get one owner, which works on it once."""
+        alike = defaultdict(list)
+        for probe in (probe for one, probe in self.probes.items() if one.due(0) and one.due(1)):
+            for name, source in getattr(probe, "sources", {}).items():
+                alike[probe, source, self.recipe.group_of(name), self.parameters[name].shape].append(name)
+        followers = {first: rest for first, *rest in alike.values() if rest}
+        left_out = {name for names in followers.values() for name in names}
+        leading = {name: self.parameters[name] for name in (*followers, *self.parameters) if name not in left_out}
+        layout = assign_shards(leading, self.recipe, world_size())
+        for shards in layout:
+            shards += [
+                Shard(name, self.parameters[name], shard.rows, shard.owner)
+                for shard in shards
+                for name in followers.get(shard.name, ())
+            ]
+        return layout
 
     def arm(self, t: int) -> None:
         for measurement, probe in self.probes.items():
@@ -137,15 +204,27 @@ class Measuring(Engine):
 
     def sum_grads(self) -> Tensor:
         live = super().sum_grads()
+        trained = {name for name, parameter in self.parameters.items() if parameter.grad is not None}
         for measurement in (measurement for measurement in self.probes if measurement.due(self.t)):
-            if trained := {name for name, is_live in zip(self.parameters, live.tolist(), strict=True) if is_live}:
-                measured = self.probes[measurement].collect(trained)
-                for stack in self.stacks:
-                    for stage in (stage for stage in stack.group.stages if stage.measurement() == measurement):
-                        stacked = torch.stack([measured[shard.name] for shard in stack.shards])
-                        change_state(stack, partial(stage.absorb, stacked), live)
+            if trained or live.any() or not self.finite:  # only a rank with no gradients must wait for the answer
+                self.absorb(measurement, self.probes[measurement].collect(trained), live)
         self.arm(self.t + 1)
         return live
+
+    def absorb(self, measurement: Measurement, measured: Mapping[str, Tensor], live: Tensor) -> None:
+        """A probe gives one and the same tensor to the layers that share an input."""
+        sharing: dict[tuple[int, int], tuple[Stage, Tensor, list[tuple[Stack, int]]]] = {}
+        for stack in self.stacks:
+            for stage in (stage for stage in stack.group.stages if stage.measurement() == measurement):
+                own = [measured[shard.name] for shard in stack.shards]
+                if not stage.shared_state:
+                    stacked = where_live(live[stack.positions], torch.stack(own), 0.0)
+                    change_state(stack, partial(stage.absorb, stacked), live)
+                    continue
+                for at, tensor in enumerate(own):
+                    sharing.setdefault((id(stage), id(tensor)), (stage, tensor, []))[2].append((stack, at))
+        for stage, tensor, readers in sharing.values():
+            absorb_once(stage, tensor, readers, live)
 
     def zero_grad(self) -> None:
         super().zero_grad()
@@ -206,6 +285,8 @@ HOOKS: dict[type[Engine], tuple[str, ...]] = {
     Preparing: ("prepare_due",),
     Measuring: ("measurement",),
     Branching: ("branches_on",),
+    Drawing: ("draws",),
+    Eager: ("eager",),
 }
 
 

@@ -23,13 +23,14 @@ class BoundGroup:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.lr, self.stages = torch.zeros((), dtype=torch.float32, device=device), list(map(copy.copy, group.stages))
-        self.settings = {self.lr: group.lr}
+        self.settings, self.t = {self.lr: group.lr}, torch.zeros_like(self.lr, dtype=torch.int64)
         for settings in map(vars, self.stages):
             tensors = {key: torch.zeros_like(self.lr) for key, one in settings.items() if isinstance(one, Schedule)}
             self.settings |= {tensor: settings[key] for key, tensor in tensors.items()}
             settings |= tensors
 
     def set_clock(self, clock: Clock) -> None:
+        self.t.fill_(clock.t)
         for tensor, setting in self.settings.items():
             tensor.fill_(value_at(setting, clock))
 
@@ -67,11 +68,18 @@ def store_state(stored: State, changed: State, live: Tensor | None) -> None:
 
 
 def run_stages(
-    stages: list[Stage], lr: Tensor, backend: Backend, grad: Tensor, weight: Tensor, state: State, live: Tensor | None
+    stages: list[Stage],
+    lr: Tensor,
+    backend: Backend,
+    grad: Tensor,
+    weight: Tensor,
+    state: State,
+    live: Tensor | None,
+    **step_fields: Any,
 ) -> None:
     """W ← constrain(W − lr · direction(G)), in place, for the matrices that are `live`."""
     update = where_live(live, upcast(grad), 0.0)
-    step = Step(update, upcast(weight), lr, working_state(state, live), backend, weight.dtype)
+    step = Step(update, upcast(weight), lr, working_state(state, live), backend, weight.dtype, **step_fields)
     for stage in reversed(stages):
         step.weight = stage.origin(step.weight, step.state)
     for stage in stages:
@@ -101,7 +109,7 @@ class Stack:
         self.shards, self.group, self.backend = shards, group, backend
         self.shape = (len(shards), *torch.atleast_2d(shards[0].weight()).shape)
         self.positions = torch.tensor([names.index(shard.name) for shard in shards], device=group.lr.device)
-        self.state = initial_state(group.stages, self.weight())
+        self.state, self.step_fields = initial_state(group.stages, self.weight()), {"t": group.t}
 
     def weight(self) -> Tensor:
         return torch.stack([shard.weight() for shard in self.shards]).reshape(self.shape)
@@ -115,7 +123,7 @@ class Stack:
 
     def step(self, run: Callable[..., None], live: Tensor | None) -> None:
         grad, weight = torch.stack(self.summed_grads()).reshape(self.shape), self.weight()
-        run(self.group.stages, self.group.lr, self.backend, grad, weight, self.state, live)
+        run(self.group.stages, self.group.lr, self.backend, grad, weight, self.state, live, **self.step_fields)
         self.hand_over(weight)
 
 

@@ -28,6 +28,7 @@ class Listing:
 
 
 UNTUNED = "unpublished, and untuned on the benchmark"
+CLAIM = "a public claim, not known to be accepted"
 PAPER = "Du and Su's paper, on Track 1's record 4"
 LISTINGS = {
     "adamw": Listing("AdamW everywhere", "record 2, @kellerjordan0", 5625, 3.2790, 1),
@@ -36,9 +37,24 @@ LISTINGS = {
     "contra-soft": Listing("Contra-Muon fading into Soft-Muon", "record 20, Yash Pande and @nilin", 3030, 3.2790, 30),
     "newton": Listing("Muon after the inputs' inverse covariance", "record 15, @zhehangdu", 3275, 3.2785, 15),
     "soap-muon": Listing("SOAP before Muon, lookahead and an average", "record 46, @ypwang61", 2690, 3.2783, 8),
-    "frontier": Listing(
-        "SOAP, Shampoo, row gains and an anchor", "a public claim, not known to be accepted", 2430, 3.27895, 16
+    "frontier": Listing("SOAP, Shampoo, row gains and an anchor", CLAIM, 2430, 3.27895, 16),
+    "toner": Listing(
+        "Muon between two whitenings of the inputs", "its authors' comparison; not a record", 3250, 3.2686
     ),
+    "soap-toner": Listing("Toner in soap-muon", CLAIM, 2650, 3.27714, 6),
+    "normuon": Listing("Muon with even neurons", "record 10, @lliu606 and @zhenghaoxu-gatech", 3250, 3.2789, 20),
+    "muonh": Listing("Muon on a hyperball", "record 37, @kaiyue-wen", 3250, 3.2786, 10),
+    "muloco": Listing("NorMuon on a hyperball, with an outer step", "record 13, @bentherien", 3210, 3.2785, 10),
+    "aurora": Listing("Contra-Muon after evening out the rows", "record 17, @liyang2019", 3175, 3.2789, 20),
+    "ema-nesterov": Listing("Muon with lookahead", "record 39, @OscarYau525", 3125, 3.2786, 20),
+    "kl-soap": Listing("Adam in KL-Shampoo's bases, on a hyperball", "record 25, @chenchenygu", 3040, 3.2781, 5),
+    "muown": Listing(
+        "Muon on rows' directions, Adam on their gains", "record 23, @fhueb and @kcc-lion", 3075, 3.2790, 30
+    ),
+    "dynmuon": Listing("Muon with a falling power of σ", "record 28, @fangzhou_wu", 3175, 3.2790, 25),
+    "pmuon": Listing("Muon after whitening both sides", "record 18, @zzp1012", 3225, 3.2776, 9),
+    "sinksoap": Listing("Sinkhorn in SOAP's bases", "record 26, @lliu606 and @zhenghaoxu-gatech", 3090, 3.2785, 10),
+    "shampoo": Listing("Shampoo with Adam's length", "record 35, @rohan-anil", 3375, 3.2767, 2),
     "gpt2-adamw": Listing("AdamW on the older model", PAPER, 6200, 3.3801),
     "gpt2-muon": Listing("Muon on the older model", PAPER, 6200, 3.2793),
     "gpt2-newton": Listing("Newton-Muon on the older model", PAPER, 6200, 3.2611),

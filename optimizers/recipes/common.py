@@ -7,20 +7,17 @@ from fnmatch import fnmatchcase
 from optimizers import Adam, Group, Newton, PowerCooldown, Recipe, Schedule, Stage
 
 
-def auxiliary(embedding: Schedule, head: Schedule, vectors: Schedule, *more: Stage) -> dict[str, Group]:
-    """Adam with β = (0.8, 0.95) for all but the hidden matrices, at these rates."""
-    stages = [Adam(0.8, 0.95), *more]
-    vector_group = Group(stages, lr=vectors)
-    return {
-        "embed.weight": Group(stages, lr=embedding),
-        "proj.weight": Group(stages, lr=head),
-        "*.bias": vector_group,
-        "*.gains": vector_group,
-    }
+def auxiliary(
+    embedding: Schedule, head: Schedule, vectors: Schedule, *more: Stage, beta2: float = 0.95
+) -> dict[str, Group]:
+    """Adam with β = (0.8, beta2) for all but the hidden matrices, at these rates."""
+    stages = [Adam(0.8, beta2), *more]
+    matrices = {"embed.weight": Group(stages, lr=embedding), "proj.weight": Group(stages, lr=head)}
+    return matrices | dict.fromkeys(["*.bias", "*.gains"], Group(stages, lr=vectors))
 
 
-def standard_auxiliary(schedule: Callable[[float], Schedule]) -> dict[str, Group]:
-    return auxiliary(schedule(0.3), schedule(1 / 320), schedule(0.01))
+def standard_auxiliary(schedule: Callable[[float], Schedule], *more: Stage) -> dict[str, Group]:
+    return auxiliary(schedule(0.3), schedule(1 / 320), schedule(0.01), *more)
 
 
 def uncorrected_vectors(rate: Schedule, *more: Stage) -> dict[str, Group]:

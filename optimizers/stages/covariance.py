@@ -17,6 +17,15 @@ from torch import Tensor, nn
 from optimizers.engine.collectives import sum_over_ranks
 from optimizers.stage import RecipeError
 
+DENSE_POSITIONS = 32  # the first ones of a sequence, which always count
+
+
+def sampled(inputs: Tensor, stride: int) -> Tensor:
+    """Of `[…, positions, in]`: the positions 0 … 31, and then 33, 33 + stride and so on. A stride of 1 takes all."""
+    if stride == 1 or inputs.ndim < 3:
+        return inputs
+    return torch.cat([inputs[..., :DENSE_POSITIONS, :], inputs[..., DENSE_POSITIONS + 1 :: stride, :]], -2)
+
 
 def input_sums(inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     """Σ zzᵀ in the shape and dtype of `like`, and the number of tokens."""
@@ -34,26 +43,26 @@ class SumsInBackward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor, cache: Any) -> Tensor:
-        ctx.save_for_backward(inputs, products)
+    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor, stride: int, cache: Any) -> Tensor:
+        ctx.save_for_backward(sampled(inputs, stride), products)
         ctx.cache = cache
         return inputs.view_as(inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         sums = input_sums if ctx.cache is None else ctx.cache
         products, tokens = sums(*ctx.saved_tensors)
-        return grad, products, tokens, None
+        return grad, products, tokens, None, None
 
 
 class InputTap:
     """The forward pre-hook of one layer."""
 
-    def __init__(self, weight: Tensor, blocks: int, width: int) -> None:
+    def __init__(self, weight: Tensor, blocks: int, width: int, stride: int = 1) -> None:
         zero = torch.zeros((), dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
         self.products = zero.expand(blocks, width, width).requires_grad_()
         self.tokens = zero.clone().requires_grad_()
-        self.armed = False
+        self.stride, self.armed = stride, False
 
     def arm(self, armed: bool) -> None:
         self.armed = armed
@@ -63,7 +72,9 @@ class InputTap:
         return torch.is_grad_enabled() and self.armed
 
     def hook(self, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        return SumsInBackward.apply(args[0], self.products, self.tokens, None) if self.is_measuring() else None
+        if not self.is_measuring():
+            return None
+        return SumsInBackward.apply(args[0], self.products, self.tokens, self.stride, None)
 
 
 def sum_taps(taps: Iterable[InputTap], all_reduce: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -92,16 +103,17 @@ def tapped_layer(layers: Mapping[str, nn.Module], parameter: str) -> nn.Linear:
 
 def no_inputs_seen(name: str) -> RuntimeError:
     return RuntimeError(
-        f"Newton-Muon saw no inputs of {name} on a refresh step. Build the optimizer before the "
+        f"the optimizer saw no inputs of {name} on a step that measures them. Build the optimizer before the "
         "first call of a compiled model, and call the layer itself rather than using its weight."
     )
 
 
 class CovarianceProbe:
-    def __init__(self, layers: Mapping[str, nn.Module], names: list[str], blocks: int) -> None:
-        self.layers = {name: tapped_layer(layers, name) for name in names}
+    def __init__(self, layers: Mapping[str, nn.Module], names: list[str], blocks: int, stride: int) -> None:
+        self.sources = {name: tapped_layer(layers, name) for name in names}
         self.taps = {
-            layer: InputTap(layer.weight, blocks, layer.in_features // blocks) for layer in self.layers.values()
+            layer: InputTap(layer.weight, blocks, layer.in_features // blocks, stride)
+            for layer in self.sources.values()
         }
         for layer, tap in self.taps.items():
             weakref.finalize(self, layer.register_forward_pre_hook(tap.hook).remove)
@@ -112,13 +124,13 @@ class CovarianceProbe:
 
     def collect(self, trained: set[str]) -> dict[str, Tensor]:
         sums, counts = sum_taps(self.taps.values(), sum_over_ranks)
-        products = dict(zip(self.taps, sums, strict=True))
-        tokens = dict(zip(self.taps, torch.stack(counts).tolist(), strict=True))
-        for name, layer in self.layers.items():
-            if name in trained and not tokens[layer]:
+        tokens = dict(zip(self.taps, counts, strict=True))
+        for name, layer in self.sources.items():
+            # The host reads the count only if this rank has seen no token.
+            if name in trained and self.taps[layer].tokens.grad is None and not tokens[layer]:
                 raise no_inputs_seen(name)
-        means = {layer: products[layer] / max(tokens[layer], 1) for layer in self.taps}
-        return {name: means[layer] for name, layer in self.layers.items()}
+        means = {layer: one.div_(tokens[layer].clamp(min=1)) for layer, one in zip(self.taps, sums, strict=True)}
+        return {name: means[layer] for name, layer in self.sources.items()}
 
 
 @dataclass(frozen=True)
@@ -127,9 +139,10 @@ class InputCovariance:
 
     period: int
     blocks: int
+    stride: int = 1
 
     def due(self, t: int) -> bool:
         return (t + 1) % self.period == 0
 
     def install(self, layers: Mapping[str, nn.Module], names: list[str]) -> CovarianceProbe:
-        return CovarianceProbe(layers, names, self.blocks)
+        return CovarianceProbe(layers, names, self.blocks, self.stride)

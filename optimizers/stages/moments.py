@@ -6,9 +6,19 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from optimizers.matrices import Norm, measure, ratio
+from optimizers.matrices import Norm, frobenius, measure, ratio
 from optimizers.schedules import Setting
-from optimizers.stage import MOMENTUM, Stage, State, Step, check_choice, check_decay_rates, check_not_negative, when
+from optimizers.stage import (
+    MOMENTUM,
+    Stage,
+    State,
+    Step,
+    check_choice,
+    check_decay_rates,
+    check_not_negative,
+    check_positive,
+    when,
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,36 @@ class Adam(Stage):
         return mean / (square / square_mass).sqrt_().add_(self.eps).mul_(mean_mass)
 
 
+def side_adam_state(prefix: str, like: Tensor) -> State:
+    """For a stage that runs Adam beside the update, as on a gain. The prefix keeps it apart from `Adam`'s own."""
+    return {prefix + key: value for key, value in Adam(0, 0).init_state(like).items()}
+
+
+def side_adam(prefix: str, adam: Adam, grad: Tensor, step: Step) -> Tensor:
+    state = {key[len(prefix) :]: value for key, value in step.state.items() if key.startswith(prefix)}
+    return adam.direction(grad, Step(grad, step.weight, step.lr, state, step.backend))
+
+
+@dataclass(frozen=True)
+class Graft(Stage):
+    """U · ‖A‖/(‖U‖ + 1e-16), where A is the update that Adam makes of G (Naman Agarwal and others)."""
+
+    beta1: Setting
+    beta2: Setting
+    eps: float = 1e-15
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.beta1, self.beta2)
+        check_not_negative(self, eps=self.eps)
+
+    def init_state(self, weight: Tensor) -> State:
+        return side_adam_state("graft_", weight)
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        length = frobenius(side_adam("graft_", Adam(self.beta1, self.beta2, self.eps), step.grad, step))
+        return update * (length / (frobenius(update) + 1e-16))
+
+
 @dataclass(frozen=True)
 class RoundedMoments(Stage):
     """Round the moments of a wide `Adam` to the weight's dtype, as storing them in it would."""
@@ -129,16 +169,18 @@ class RoundedMoments(Stage):
 
 @dataclass(frozen=True)
 class NorMuon(Stage):
-    """V ← lerp(V, v, 1 − β); U / sqrt(max(V, 1e-10)), rescaled to the `norm` that U had.
+    """V ← lerp(V, v, 1 − β); U / sqrt(max(V, ε)), rescaled to the `norm` that U had.
 
     v is the mean of U² along each row if out ≥ in, else along each column.
     """
 
     norm: Norm = "frobenius"
     beta: Setting = 0.95
+    eps: float = 1e-10
 
     def __post_init__(self) -> None:
         check_choice("norm", self.norm, get_args(Norm))
+        check_positive(self, eps=self.eps)
         check_decay_rates(self, self.beta)
 
     @staticmethod
@@ -150,5 +192,5 @@ class NorMuon(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         square = step.state["neuron_square"].lerp_(self.mean_squares(update), 1 - self.beta)
-        even = update * square.clamp(min=1e-10).rsqrt()
+        even = update * square.clamp(min=self.eps).rsqrt()
         return even.mul_(ratio(measure(update, self.norm), measure(even, self.norm)))

@@ -44,9 +44,15 @@ class Iteration:
     b: float
     c: float
     count: int
+    first: tuple[tuple[float, float, float], ...] = ()  # other (a, b, c) for the first of those times
 
     def __post_init__(self) -> None:
         check_counts(count=self.count)
+        if not all(isinstance(one, tuple | list) and len(one) == 3 for one in self.first):
+            raise RecipeError(f"an iteration's `first` must hold triples (a, b, c), not {self.first!r}")
+
+    def coefficients(self) -> list[tuple[float, float, float]]:
+        return [*self.first, *[(self.a, self.b, self.c)] * self.count][: self.count]
 
     def check_weights(self, weights: Sequence[float]) -> None:
         if not 1 <= len(weights) <= self.count + 1:
@@ -55,6 +61,11 @@ class Iteration:
 
 NS12 = Iteration(2, -1.5, 0.5, count=12)
 NS5 = Iteration(3.4445, -4.775, 2.0315, count=5)
+# By Noah Amsel and others, with the coefficients of record 23.
+POLAR_EXPRESS = Iteration(1.875, -1.25, 0.375, count=12, first=(
+    (8.2051, -22.9019, 16.4607), (4.0664, -2.8612, 0.5184), (3.9096, -2.8234, 0.5250), (3.2856, -2.4153, 0.4853),
+    (2.2779, -1.6198, 0.3985), (1.8726, -1.2307, 0.3585), (1.8564, -1.2132, 0.3568),
+))  # fmt: skip
 
 
 def act(factor: Tensor, x: Tensor) -> Tensor:
@@ -105,7 +116,7 @@ def run_length(iteration: Iteration, x: Tensor) -> int:
     if max(x.shape[-2:]) <= 1.5 * min(x.shape[-2:]):
         return 1  # products with X cost no more than those with its Gram matrix
     most_growth = 64 if x.is_cpu and x.dtype != torch.bfloat16 else 16  # a GPU may have been set to TF32
-    return max(1, int(math.log2(most_growth) / math.log2(max(abs(iteration.a), 2))))
+    return max(1, int(math.log2(most_growth) / math.log2(max([2, *(abs(a) for a, _, _ in iteration.coefficients())]))))
 
 
 class Space:
@@ -117,18 +128,14 @@ class Space:
     def iterates(self, first: Tensor, iteration: Iteration) -> Iterates:
         """X₀ … Xₙ, from X₀, in runs that stay on the small side: Z = aI + bA + cA²;  F ← ZF;  A ← ZAZ;  Xₖ = FX."""
         iterates, x = Iterates(first), first.to(self.dtype)
-        length, shift = run_length(iteration, x), iteration.a * identities(x, size=min(x.shape[-2:]))
-        shift = off_zero(shift) if length > 1 else shift
-        for start in range(0, iteration.count, length):
-            square = small_gram(x)
-            factor = z = quadratic(square, iteration.b, iteration.c).add_(shift)
-            for _ in range(min(length, iteration.count - start) - 1):
-                iterates.terms.append((factor, x))
-                square = symmetric_product(symmetric_product(z, square), z)
-                z = quadratic(square, iteration.b, iteration.c).add_(shift)
-                factor = symmetric_product(z, factor)
-            x = act(factor, x)
-            iterates.terms.append((None, x))
+        length, identity = run_length(iteration, x), identities(x, size=min(x.shape[-2:]))
+        factor = z = square = identity = off_zero(identity) if length > 1 else identity
+        for index, (a, b, c) in enumerate(iteration.coefficients()):
+            begins, ends = index % length == 0, (index + 1) % length == 0 or index + 1 == iteration.count
+            square = small_gram(x) if begins else symmetric_product(symmetric_product(z, square), z)
+            z = quadratic(square, b, c).add_(identity, alpha=a)
+            factor = z if begins else symmetric_product(z, factor)
+            iterates.terms.append((None, x := act(factor, x)) if ends else (factor, x))
         return iterates
 
     def top(self, x: Tensor) -> Tensor:
@@ -179,9 +186,9 @@ class EigenSpace(Space):
 
     def iterates(self, first: Tensor, iteration: Iteration) -> Iterates:
         iterates, x = Iterates(first), first
-        for _ in range(iteration.count):
+        for a, b, c in iteration.coefficients():
             square = x.square() * self.values
-            x = x * (iteration.a + square * (iteration.b + square * iteration.c))
+            x = x * (a + square * (b + square * c))
             iterates.terms.append((None, x))
         return iterates
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optimizers import cpu
-from optimizers.matrices import frobenius, identities, lerp_to_gram_, off_zero
+from optimizers.matrices import frobenius, identities, lerp_to_gram_, off_zero, tf32_allowed
 from optimizers.schedules import Schedule, Setting
 from optimizers.stage import (
     MOMENTUM,
@@ -37,12 +37,8 @@ def make_tf32_product() -> Callable[[Tensor, Tensor], Tensor]:
     """An operator, since a compiled graph cannot otherwise allow TF32 for some of its products only."""
 
     def product(x: Tensor, y: Tensor) -> Tensor:
-        matmul = torch.backends.cuda.matmul
-        before, matmul.fp32_precision = matmul.fp32_precision, "tf32"  # reading allow_tf32 can raise
-        try:
+        with tf32_allowed():
             return x @ y
-        finally:
-            matmul.fp32_precision = before
 
     namespace = re.sub(r"\W", "_", f"tf32_{__name__}")  # a script's copy must not replace the library's
     registered = torch.library.custom_op(f"{namespace}::product", product, mutates_args=())

@@ -9,9 +9,18 @@ from typing import Any, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, identities, is_tall, ratio
+from optimizers.matrices import SMALLEST_DIVISOR, Norm, frobenius, identities, is_tall, ratio, row_norms, small_gram
 from optimizers.schedules import Setting
-from optimizers.stage import RecipeError, Stage, Step, check_choice, check_counts, check_decay_rates, check_not_negative
+from optimizers.stage import (
+    BEFORE_AURORA,
+    RecipeError,
+    Stage,
+    Step,
+    check_choice,
+    check_counts,
+    check_decay_rates,
+    check_not_negative,
+)
 from optimizers.stages.newton_schulz import NS12, EigenSpace, Iterates, Iteration, Space, act, open_space
 
 
@@ -56,14 +65,63 @@ def estimate_top_singular_value(matrix: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Contra(Spectral):
-    """Contra-Muon (Nilin): Xₙ − contra · M/σ₁, rescaled to the norm of Xₙ. It damps the top directions."""
+    """Contra-Muon (Nilin): Xₙ − contra · M/σ₁, rescaled to the norm of Xₙ. It damps the top directions.
+
+    After `Aurora`, that M is the one that Aurora was given.
+    """
 
     contra: Setting
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        if BEFORE_AURORA not in step.notes:
+            return super().direction(update, step)
+        last = Spectral(norm=self.norm, iteration=self.iteration).direction(update, step)
+        return self.combine(Iterates(last), Space(step.notes[BEFORE_AURORA], last.dtype))
 
     def combine(self, iterates: Iterates, space: Space) -> Tensor:
         top = estimate_top_singular_value(space.matrix).clamp(min=SMALLEST_DIVISOR)
         damped = iterates[-1] - space.start * (self.contra / top)
         return self.fit(damped, space.norm(iterates[-1], self.norm), space)
+
+
+@dataclass(frozen=True)
+class Aurora(Stage):
+    """Scale the rows of a tall M, or the columns of a wide one, so that polar(M) has even ones (Tilde Research).
+
+    Each row is divided by its norm, and then `rounds` times by the norm of that row of Xₙ. A norm is at least 1e-7.
+    """
+
+    rounds: int = 1
+    iteration: Iteration = NS12
+
+    def __post_init__(self) -> None:
+        check_counts(rounds=self.rounds)
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        if update.size(-2) == update.size(-1):
+            return update
+        step.notes[BEFORE_AURORA], tall = update, update if is_tall(update) else update.mT
+        tall = tall / row_norms(tall).clamp(min=1e-7)
+        for _ in range(self.rounds):
+            tall = tall / row_norms(Spectral(iteration=self.iteration).direction(tall, step)).clamp(min=1e-7)
+        return tall if is_tall(update) else tall.mT
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesPower(Spectral):
+    """DynMuon's σ^power (arXiv:2605.17109): s^power·(I + δE + δ(δ − 1)E²/2)·Xₙ, with δ = power/2 and s = ‖M‖ + 1e-7.
+
+    E = NNᵀ − I on the shorter side of N = M/s, and Xₙ is of N. This series of (NNᵀ)^δ is far from it for a small σ.
+    """
+
+    power: Setting
+
+    def direction(self, update: Tensor, step: Step) -> Tensor:
+        size, half = frobenius(update) + 1e-7, self.power / 2
+        unit, identity = update / size, identities(update, size=min(update.shape[-2:]))
+        excess = small_gram(unit) - identity
+        series = identity + half * excess + half * (half - 1) / 2 * (excess @ excess)
+        return act(series, super().direction(unit, step)) * size**self.power
 
 
 def soften(
@@ -142,6 +200,8 @@ class Power(Stage):
 
     power: Setting = 0.125
 
+    eager = True
+
     def __post_init__(self) -> None:
         check_decay_rates(self, self.power)
 
@@ -215,8 +275,8 @@ def fitting_points() -> Tensor:
 def iterate_curves(values: Tensor, iteration: Iteration = NS12) -> Tensor:
     """Row k holds what Xₖ makes of these singular values of X₀."""
     rows = [values]
-    for _ in range(iteration.count):
-        rows.append(iteration.a * rows[-1] + iteration.b * rows[-1] ** 3 + iteration.c * rows[-1] ** 5)
+    for a, b, c in iteration.coefficients():
+        rows.append(a * rows[-1] + b * rows[-1] ** 3 + c * rows[-1] ** 5)
     return torch.stack(rows)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optimizers.schedules import Setting
-from optimizers.stage import RecipeError, Stage, State, Step, check_decay_rates, when
+from optimizers.stage import RecipeError, Stage, State, Step, check_decay_rates, check_not_negative, when
 
 
 def row_flags(weight: Tensor) -> Tensor:
@@ -31,6 +31,39 @@ class MasterCopy(Stage):
         master = weight + step.state["rounded_off"]
         step.state["rounded_off"] = (master - step.as_stored(master)) * self.during
         return master
+
+
+@dataclass(frozen=True)
+class OuterStep(Stage):
+    """MuLoCo's outer step of Nesterov momentum (arXiv:2502.07314), on the steps on which `during` is 1.
+
+    Δ = W − A;  B ← μB + rate·Δ;  W ← A + rate·Δ + μB;  A ← W. A starts as the weight that the first step finds.
+    """
+
+    rate: Setting
+    momentum: Setting
+    during: Setting
+
+    rowwise = True
+    narrow_state = ("outer_start", "outer_momentum")
+
+    def __post_init__(self) -> None:
+        check_decay_rates(self, self.momentum)
+        check_not_negative(self, rate=self.rate)
+
+    def init_state(self, weight: Tensor) -> State:
+        return {"outer_start": weight, "outer_momentum": torch.zeros_like(weight), "has_outer_start": row_flags(weight)}
+
+    def constrain(self, weight: Tensor, step: Step) -> Tensor:
+        state = step.state
+        start = when(state["has_outer_start"], state["outer_start"], step.weight)
+        move = self.rate * (step.as_stored(weight) - start)
+        momentum = step.as_stored(self.momentum * state["outer_momentum"] + move)
+        weight = when(self.during, start + move + self.momentum * momentum, weight)
+        state["outer_momentum"] = when(self.during, momentum, state["outer_momentum"])
+        state["outer_start"] = when(self.during, weight, start)
+        state["has_outer_start"].fill_(1)
+        return weight
 
 
 @dataclass(frozen=True)

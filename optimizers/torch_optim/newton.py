@@ -73,7 +73,8 @@ class AnyModelTap(InputTap):
             cache = self.cache
             if not is_dtensor(self.parameter) and self.parameter.grad is None:
                 self.arm(True)  # the earlier passes were dropped, as after a GradScaler's overflow
-        tapped = SumsInBackward.apply(inputs, self.products.to(inputs.device), self.tokens.to(inputs.device), cache)
+        dummies = self.products.to(inputs.device), self.tokens.to(inputs.device)
+        tapped = SumsInBackward.apply(inputs, *dummies, self.stride, cache)
         if args:
             return (tapped, *args[1:]), kwargs
         return args, {**kwargs, next(iter(kwargs)): tapped}

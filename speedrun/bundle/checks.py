@@ -27,7 +27,7 @@ from speedrun.errors import Refusal
 if TYPE_CHECKING:
     from speedrun.run.config import Config
 
-WHERE_TO_DRAW = "Draw them in the recipe's `init`, or with torch.rand and the like inside a stage."
+WHERE_TO_DRAW = "Draw them in the recipe's `init`, or with `step.rand_like` inside a stage."
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def examine(job: Job, start: "type[Done | Forked]") -> tuple[Outcome, bool]:
     """The outcome of the check of the model, and whether the run can be resumed."""
     started = [start(work, job) for work in (run_script, run_recipe, check_model)]
     script, recipe, model = [one.result() for one in started]
-    for outcome in (script, model):
+    for outcome in (script, model, recipe):
         check_loads(outcome, job)
     if job.is_unchecked:
         return model, True

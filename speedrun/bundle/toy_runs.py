@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from optimizers import RecipeError, ShardedOptimizer, load_recipe
-from optimizers.checks import check_fit, trial_device
+from optimizers.checks import check_fit, check_start, trial_device
 from optimizers.inits import generator_states, seeded
 from optimizers.settings import list_entries, with_changes
 from speedrun.bundle.modules import is_installed
@@ -192,7 +192,16 @@ def run_toy(job: Job, recipe: Any, architecture: Any, build: Callable[..., Any],
 def run_recipe(job: Job) -> Outcome:
     written = load_recipe(str(job.recipe_path or job.recipe_name))
     recipe = with_changes(written, pickle.loads(job.changes))
-    return run_toy(job, recipe, load_trainer(job.trainer_file).model_class(recipe), ShardedOptimizer, Outcome())
+    outcome = Outcome()
+
+    def build(recipe: Any, model: nn.Module, *arguments: Any) -> ShardedOptimizer:
+        try:
+            check_start(recipe, model)
+        except RecipeError as error:
+            outcome.misfit = str(error)
+        return ShardedOptimizer(recipe, model, *arguments)
+
+    return run_toy(job, recipe, load_trainer(job.trainer_file).model_class(recipe), build, outcome)
 
 
 def model_class_of(job: Job, script: LoadedScript) -> Any:

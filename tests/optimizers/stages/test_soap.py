@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from optimizers import Group, Newton, Recipe, Soap, build_optimizer, cpu
 from optimizers.cpu import householder_q_by_panels
-from optimizers.stages.soap import cholesky_q
+from optimizers.stages.decompositions import cholesky_q
 
 
 def awkward_products(side):
