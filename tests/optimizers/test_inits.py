@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import FIRST_RECIPES, weights_of
+from helpers import FIRST_RECIPES, speedrun, weights_of
 
+from optimizers import RecipeError, build_optimizer, load_recipe, normal_init
 from train_gpt import build_model
 
 
@@ -43,3 +44,31 @@ def test_initial_weights(recipe):
             assert weight.mean().abs() < noise * deviation, name
             assert weight.std() == pytest.approx(deviation, rel=noise), name
             assert weight.abs().max() > 3.5 * deviation if gaussian else weight.abs().max() <= 1 / 16, name
+
+
+@pytest.mark.parametrize("recipe", ["muonh", "muloco", "kl-soap"])
+def test_initial_weights_on_spheres(recipe):
+    torch.manual_seed(0)
+    normal = recipe == "muonh"
+    for name, weight in weights_of(build_model(recipe, 512, 1, 256, 64)).items():
+        is_zero = (normal or "proj" in name) if name.endswith("bias") else name == "proj.weight" and not normal
+        if name.endswith("gains") or is_zero:
+            assert (weight == (not is_zero)).all(), name
+            continue
+        factor = {"attn.proj.weight": 1.25, "mlp.fc.weight": 1.5, "mlp.proj.weight": 3}.get(name[9:], 1)
+        bound = factor / (32 if "mlp.proj" in name else 16)
+        deviation = 1 if name == "embed.weight" else bound * (0.33 if normal else 1 / 3) ** 0.5
+        assert weight.std() == pytest.approx(deviation, rel=4 / weight.numel() ** 0.5), name
+        assert (weight.abs().max() > 1.0001 * bound) == (normal or name == "embed.weight"), name
+
+
+def test_the_other_records_have_the_normal_init():
+    names = ["toner", "normuon", "aurora", "ema-nesterov", "muown", "dynmuon", "pmuon", "sinksoap", "shampoo"]
+    assert {load_recipe(name).init for name in names} == {normal_init}
+
+
+def test_a_hyperball_around_a_zero_matrix_is_refused():
+    status, _, said = speedrun("bundle", "muon", "--set=hidden.Decay=Hyperball()")
+    assert status == 2 and "blocks.0.attn.proj.weight starts at zero" in said
+    with pytest.raises(RecipeError, match="starts at zero"):
+        build_optimizer("muonh", build_model("muon", 8, 1, 8, 4))

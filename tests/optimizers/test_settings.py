@@ -116,3 +116,43 @@ def test_a_setting_can_become_a_schedule_and_shared_groups_stay_shared():
 def test_refused(change, message):
     status, _, said = speedrun("recipes", "muon", "--set", change)
     assert status == 2 and message in said and len(said.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "wanted"),
+    [
+        ("muon", "Aspect.after=NorMuon()", "Nesterov Spectral Aspect NorMuon Decay"),
+        ("muon", "hidden.nesterov.before = Scale(2)", "Scale Nesterov Spectral Aspect Decay"),
+        ("muon", "hidden.Decay.after=[Floor(0.3), Scale(2)]", "Nesterov Spectral Aspect Decay Floor Scale"),
+        ("newton", "Nesterov.after=Newton", "Nesterov Newton Spectral Aspect Decay"),
+        ("toner", "Nesterov.before=Toner", "Toner Nesterov Spectral Aspect Tone TonedDecay"),
+    ],
+)
+def test_a_stage_is_inserted_or_moved_and_nothing_else_changes(name, change, wanted):
+    recipe = apply_changes(load_recipe(name), [change])
+    for parameter in ("blocks.0.attn.q.weight", "blocks.0.mlp.proj.weight"):
+        assert " ".join(type(stage).__name__ for stage in recipe.group_of(parameter).stages) == wanted
+    assert changed(name, change).keys().isdisjoint(settings(load_recipe(name)))
+    assert recipe.groups["*.bias"] is recipe.groups["*.gains"]
+
+
+def test_the_after_of_a_switch_is_still_a_number():
+    assert set(changed("frontier", "Shampoo.after=12").values()) == {12}
+    assert set(changed("frontier", "Shampoo.after=Scale(3)").values()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("Aspect.after=NorMuon", "no NorMuon to move"),
+        ("Aspect.after=NorMoun()", "NorMoun"),
+        ("Aspect.after=3", "not a stage or a list of stages"),
+        ("Aspect.after=[]", "not a stage or a list of stages"),
+        ("hidden.lr.after=Aspect()", "is not a stage"),
+        ("Decay.after=Aspect()", "could mean"),
+        ("Soap.after=Aspect()", "no setting 'Soap'"),
+    ],
+)
+def test_a_bad_insertion_is_refused(change, message):
+    with pytest.raises(RecipeError, match=message):
+        apply_changes(load_recipe("muon"), [change])

@@ -1,14 +1,15 @@
 """The refresh beside the next pass, and the warm-up of every phase."""
 
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from helpers import synthetic_step, toy_batch, toy_model, weights_of
+from sample_stages import recipe_of
 from torch.testing import assert_close
 
-from optimizers import Soap, build_optimizer, load_recipe
+from optimizers import Every, Group, Soap, Stage, build_optimizer, load_recipe
 
 
 def trained(recipe, steps, length=None, at_once=True, **options):
@@ -63,3 +64,44 @@ def test_no_change_of_phase_compiles_anything_after_the_warm_up(name, graphs):
         assert len(graphs) == warm == (5 if name == "frontier" else 2)
         found.append(weights_of(model))
     assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@dataclass(frozen=True)
+class Harmonic(Stage):
+    rowwise = True
+
+    def direction(self, update, step):
+        return torch.ones_like(update) / (step.t + 1)
+
+
+def test_a_stage_knows_the_steps_index_and_it_compiles_nothing(graphs):
+    model = torch.nn.ParameterList([torch.zeros(2, 2)])
+    optimizer = build_optimizer(recipe_of(Harmonic(), lr=1), model, compiled=True)
+    optimizer.warm_up(lambda: None)
+    for step in range(4):
+        synthetic_step(model, optimizer, step)
+    assert len(graphs) == 1 and model[0].allclose(torch.tensor(-25 / 12))
+
+
+@dataclass(frozen=True)
+class ClipNow(Stage):
+    during: float
+
+    eager = True
+    branches_on = ("during",)
+
+    def constrain(self, weight, step):
+        if not self.during or torch.linalg.matrix_norm(weight, 2).max() <= 1:
+            return weight
+        left, sigma, right = torch.linalg.svd(weight, full_matrices=False)
+        return left * sigma.clamp(max=1)[:, None] @ right
+
+
+def test_an_eager_stage_may_look_at_the_weights_every_few_steps_and_other_groups_stay_compiled(graphs):
+    model, norms = torch.nn.ParameterList([torch.zeros(3, 4), torch.zeros(2, 2)]), []
+    groups = {"0": Group([ClipNow(Every(3))], lr=1), "1": Group([], lr=1)}
+    optimizer = build_optimizer(replace(recipe_of(), groups=groups), model, 6, compiled=True)
+    for step in range(6):
+        synthetic_step(model, optimizer, step)
+        norms.append(torch.linalg.matrix_norm(model[0], 2).item())
+    assert len(graphs) == 1 and [norm < 1.001 for norm in norms] == [False, False, True] * 2

@@ -6,7 +6,7 @@ from helpers import distance, with_spectrum
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PUBLISHED_SOFT, plain_iterates
-from optimizers import Contra, ContraToSoft, Iteration, Power, Spectral, Step
+from optimizers import POLAR_EXPRESS, Contra, ContraToSoft, Iteration, Power, Spectral, Step
 
 
 @pytest.mark.parametrize("shape", [(40, 12), (12, 40), (12, 12)])
@@ -133,3 +133,20 @@ def test_contra_and_soft_take_one_pass():
     assert operations(Spectral()) < 0.6 * plain_pass  # the Gram form
     assert operations(Contra(contra=0.2)) - operations(Spectral()) < 0.01 * plain_pass
     assert operations(soft_stage(0.1, 0.4)) < 0.8 * plain_pass  # five Gram norms, and a product for each run
+
+
+@pytest.mark.parametrize(("backend", "tolerance"), [("float32", 1e-3), ("eigen", 1e-4), ("bfloat16", 0.08)])
+@pytest.mark.parametrize(
+    "iteration", [POLAR_EXPRESS, Iteration(2, -1.5, 0.5, 7, first=((1.5, -0.5, 0), (3, -3.2, 1.2)))]
+)
+@pytest.mark.parametrize("shape", [(24, 24), (24, 96), (96, 24)])
+def test_each_iterate_may_have_its_own_coefficients(shape, iteration, backend, tolerance):
+    sigma = torch.logspace(0, -1.5, 24, dtype=torch.float64)
+    matrix, left, right = with_spectrum(*shape, sigma)
+    sigma = sigma / sigma.norm()
+    for index in range(iteration.count):
+        a, b, c = iteration.first[index] if index < len(iteration.first) else (iteration.a, iteration.b, iteration.c)
+        sigma = a * sigma + b * sigma**3 + c * sigma**5
+    stack = matrix.float()[None]
+    found = Spectral(iteration=iteration).direction(stack, Step(stack, stack, torch.ones(()), {}, backend))[0]
+    assert distance(found, left * sigma @ right.T) < tolerance
