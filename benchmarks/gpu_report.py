@@ -25,7 +25,7 @@ import torch.distributed as dist
 from benchmarks.contenders import BASELINE_RECIPES
 from benchmarks.null_gpu.device import switch_on
 from benchmarks.null_gpu.launch import null_environment
-from benchmarks.report.accuracy import check_classes, check_iteration, check_model, check_update
+from benchmarks.report.accuracy import check_classes, check_iteration, check_model, check_roots, check_update
 from benchmarks.report.running import check_attention, check_training, check_waits, profile, time_recipe
 from benchmarks.report.setting import Bench
 from benchmarks.tables import hardware
@@ -44,6 +44,7 @@ FIRST_PARTS = (
     "train-contra-soft", "update-contra-soft", "time-contra-soft", "train-newton", "time-newton",
     "train-soap-muon", "update-soap-muon", "time-soap-muon",
     "train-frontier", "update-frontier", "time-frontier-late", "time-frontier", "classes",
+    "roots", "train-toner", "train-soap-toner",
 )  # fmt: skip
 
 
@@ -56,6 +57,7 @@ def list_parts() -> dict[str, Callable[[Bench], Iterator[str]]]:
         "model": check_model,
         "profile": profile,
         "iteration": check_iteration,
+        "roots": check_roots,
         "classes": check_classes,
     }
     parts |= {f"train-{name}": partial(check_training, recipe=name) for name in RECIPE_NAMES}

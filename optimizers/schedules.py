@@ -56,21 +56,21 @@ def times(setting: Setting, factor: float) -> Setting:
 
 @dataclass(frozen=True)
 class Ramp(Schedule):
-    """`first` until step `start`, then a straight line to `last` at step `end`, then `last`. A `power` bends it."""
+    """`first` until step `start`, then a straight line to `last` at step `end`, then `last`. An `exponent` bends it."""
 
     first: float
     last: float
     end: float
     start: float = 0
-    power: float = 1
+    exponent: float = 1
 
     def __post_init__(self) -> None:
         if self.end <= self.start:
             raise RecipeError(f"{self} must end after it starts")
-        check_positive(self, power=self.power)
+        check_positive(self, exponent=self.exponent)
 
     def share(self, clock: Clock) -> float:
-        return min(max((clock.now - self.start) / (self.end - self.start), 0), 1) ** self.power
+        return min(max((clock.now - self.start) / (self.end - self.start), 0), 1) ** self.exponent
 
     def at(self, clock: Clock) -> float:
         return self.first + self.share(clock) * (self.last - self.first)

@@ -30,6 +30,8 @@ from speedrun.data.sources import find_shards
 from speedrun.run.monitor import Monitor
 from train_gpt import build_model
 
+LOOKING_AHEAD = ("soap-muon", "soap-toner", "frontier", "newton-frontier", "ema-nesterov")
+
 
 def test_loss_and_gradients():
     model = toy_model()
@@ -87,7 +89,7 @@ def test_the_other_recipes_learn(tmp_path, recipe, bf16):
     log = train(tmp_path, "--recipe", recipe, "--steps=33", bf16)
     assert logged_losses(log)[33] < logged_losses(log)[0] - 0.5
     scored, raw = re.findall(r"val_loss:(\S+)(?: val_raw_loss:(\S+))?", log.read_text())[-1]
-    assert bool(raw) == (recipe == "soap-muon" or "frontier" in recipe) and scored != raw
+    assert bool(raw) == (recipe in LOOKING_AHEAD) and (scored != raw or recipe == "ema-nesterov")
 
 
 def test_another_micro_batch_agrees(tmp_path, alone):

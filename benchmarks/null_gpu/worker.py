@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.null_gpu.device import mark, note, replace, stand_in, switch_on
-from optimizers.engine.collectives import LateRead, sum_over_ranks
+from optimizers.engine.collectives import sum_over_ranks
+from optimizers.late_read import LateRead
 from speedrun.bundle.toy_runs import LoadedScript
 from speedrun.data.sources import MadeUpText
 from speedrun.run.machine import choose_attention

@@ -17,6 +17,7 @@ from optimizers import ContraMuon, Mixture, NewtonMuon, Spectral
 from optimizers.engine.extensions import Refreshing, extensions_for
 from optimizers.engine.optimizer import compiled_by_shape
 from optimizers.stages.covariance import input_sums
+from optimizers.stages.roots import powers_by_eigenvalues, powers_by_products
 from optimizers.torch_optim.stacks import direct
 from speedrun.bundle.reference import plain_loss
 
@@ -86,6 +87,23 @@ def check_iteration(bench: Bench) -> Iterator[str]:
     off = error(sums_of(z, z.new_zeros(4, width, width).float())[0][3], (last := z[:, -width:].double()).T @ last)
     bench.require(off < 1e-4, f"Newton-Muon's sums are off by {off:.1e}")
     yield f"Newton-Muon's sums are off by {off:.1e}"
+
+
+def check_roots(bench: Bench) -> Iterator[str]:
+    """Toner's factors by products, and by the float32 decomposition that defines them, against float64."""
+    side, powers = 4 * bench.config().model_dim, (0.5, 0.25, 0.125)
+    torch.manual_seed(0)
+    basis = torch.linalg.qr(torch.randn(side, side, device=bench.device).double()).Q
+    for slope in (1, 2):
+        values = torch.arange(1, side + 1, device=bench.device).double() ** -slope
+        covariance = (basis * (values := values / values.mean()) @ basis.T).float()
+        ours, plain = (way(covariance, powers, 0.001) for way in (powers_by_products, powers_by_eigenvalues))
+        bench.require(ours is not None, "the Cholesky factorisation failed")
+        for power, *factors in zip(powers, ours or plain, plain, strict=True):
+            off, usual = (error(factor, basis * (values + 0.001) ** -power @ basis.T) for factor in factors)
+            line = f"side {side}, λₖ ∝ k^−{slope}, power {power}: off by {off:.1e}, and float32's eigh by {usual:.1e}"
+            bench.require(off < 5e-3, line)
+            yield line
 
 
 def check_update(bench: Bench, recipe: str) -> Iterator[str]:

@@ -37,19 +37,6 @@ def broadcast(tensor: Tensor, source: int) -> Tensor:
     return tensor
 
 
-class LateRead:
-    """A small tensor on its way to the host. Read a step later, it has arrived and the GPU never idles."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.copy = tensor.to("cpu", non_blocking=True)
-        self.arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
-
-    def tolist(self) -> Any:
-        if self.arrived is not None:
-            self.arrived.synchronize()
-        return self.copy.tolist()
-
-
 @dataclass(eq=False)
 class Shard:
     """A parameter or some of its rows, and the rank that steps them."""

@@ -12,7 +12,7 @@ def rate(peak: float) -> Schedule:
 
 
 def hidden(length: float) -> Group:
-    rows = RowDirections(length, grown=Ramp(0, 1, start=1, end=3165, power=1.2))
+    rows = RowDirections(length, grown=Ramp(0, 1, start=1, end=3165, exponent=1.2))
     stages = [rows, SummedNesterov(0.95), Spectral(iteration=POLAR_EXPRESS), RootWidth(), Scale(0.2)]
     return Group(stages, lr=rate(0.00325))
 

@@ -17,7 +17,7 @@ RECIPE = Recipe(
     validated_finely_from=3080,
     init=normal_init,
     groups={
-        "blocks.*.mlp.*.weight": hidden(NorMuon(eps=1e-20)),
+        "blocks.*.mlp.*.weight": hidden(NorMuon(least_square=1e-20)),
         "blocks.*.weight": hidden(),
         **standard_auxiliary(LinearCooldown),
     },

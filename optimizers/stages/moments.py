@@ -169,18 +169,18 @@ class RoundedMoments(Stage):
 
 @dataclass(frozen=True)
 class NorMuon(Stage):
-    """V ← lerp(V, v, 1 − β); U / sqrt(max(V, ε)), rescaled to the `norm` that U had.
+    """V ← lerp(V, v, 1 − β); U / sqrt(max(V, least_square)), rescaled to the `norm` that U had.
 
     v is the mean of U² along each row if out ≥ in, else along each column.
     """
 
     norm: Norm = "frobenius"
     beta: Setting = 0.95
-    eps: float = 1e-10
+    least_square: float = 1e-10
 
     def __post_init__(self) -> None:
         check_choice("norm", self.norm, get_args(Norm))
-        check_positive(self, eps=self.eps)
+        check_positive(self, least_square=self.least_square)
         check_decay_rates(self, self.beta)
 
     @staticmethod
@@ -192,5 +192,5 @@ class NorMuon(Stage):
 
     def direction(self, update: Tensor, step: Step) -> Tensor:
         square = step.state["neuron_square"].lerp_(self.mean_squares(update), 1 - self.beta)
-        even = update * square.clamp(min=self.eps).rsqrt()
+        even = update * square.clamp(min=self.least_square).rsqrt()
         return even.mul_(ratio(measure(update, self.norm), measure(even, self.norm)))

@@ -44,15 +44,15 @@ class Iteration:
     b: float
     c: float
     count: int
-    first: tuple[tuple[float, float, float], ...] = ()  # other (a, b, c) for the first of those times
+    opening: tuple[tuple[float, float, float], ...] = ()  # other (a, b, c) for the first of those times
 
     def __post_init__(self) -> None:
         check_counts(count=self.count)
-        if not all(isinstance(one, tuple | list) and len(one) == 3 for one in self.first):
-            raise RecipeError(f"an iteration's `first` must hold triples (a, b, c), not {self.first!r}")
+        if not all(isinstance(one, tuple | list) and len(one) == 3 for one in self.opening):
+            raise RecipeError(f"an iteration's `opening` must hold triples (a, b, c), not {self.opening!r}")
 
     def coefficients(self) -> list[tuple[float, float, float]]:
-        return [*self.first, *[(self.a, self.b, self.c)] * self.count][: self.count]
+        return [*self.opening, *[(self.a, self.b, self.c)] * self.count][: self.count]
 
     def check_weights(self, weights: Sequence[float]) -> None:
         if not 1 <= len(weights) <= self.count + 1:
@@ -62,7 +62,7 @@ class Iteration:
 NS12 = Iteration(2, -1.5, 0.5, count=12)
 NS5 = Iteration(3.4445, -4.775, 2.0315, count=5)
 # By Noah Amsel and others, with the coefficients of record 23.
-POLAR_EXPRESS = Iteration(1.875, -1.25, 0.375, count=12, first=(
+POLAR_EXPRESS = Iteration(1.875, -1.25, 0.375, count=12, opening=(
     (8.2051, -22.9019, 16.4607), (4.0664, -2.8612, 0.5184), (3.9096, -2.8234, 0.5250), (3.2856, -2.4153, 0.4853),
     (2.2779, -1.6198, 0.3985), (1.8726, -1.2307, 0.3585), (1.8564, -1.2132, 0.3568),
 ))  # fmt: skip

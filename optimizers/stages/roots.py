@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from optimizers.engine.collectives import LateRead
+from optimizers.late_read import LateRead
 from optimizers.matrices import identities, symmetric_product, tf32_allowed
 from optimizers.schedules import Setting
 from optimizers.stages.decompositions import eigendecompose

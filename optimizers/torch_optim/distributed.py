@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from optimizers.engine.collectives import LateRead
+from optimizers.late_read import LateRead
 from optimizers.stage import RecipeError
 
 Pending: TypeAlias = Callable[[], Tensor]  # waits for a collective, and gives its result

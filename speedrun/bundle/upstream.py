@@ -5,10 +5,10 @@ import difflib
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from optimizers.engine.collectives import LateRead
 from optimizers.engine.cpu import OnCpu
 from optimizers.engine.extensions import Evaluating, Measuring, extensions_for
 from optimizers.engine.optimizer import Engine, initial_state
+from optimizers.late_read import LateRead
 from speedrun.bundle.host import INIT, OPTIMIZER, Host
 from speedrun.bundle.linker import Linker
 from speedrun.bundle.modules import Module

@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from optimizers.engine.collectives import LateRead, rank, sum_over_ranks, world_size
+from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.optimizer import Engine
 from optimizers.engine.saving import gather_state, scatter_state
+from optimizers.late_read import LateRead
 from speedrun import RELEASE
 from speedrun.disk import write_whole
 from speedrun.errors import Diverged, Refusal, Stopped

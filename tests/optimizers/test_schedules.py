@@ -41,7 +41,7 @@ def test_milestones_move_in_proportion():
     ("schedule", "values"),
     [
         (Cosine(3, 1, start=100, end=400), [3, 3, 2.5, 1.5, 1, 1]),
-        (Ramp(0, 16, end=400, power=2), [0, 1, 4, 9, 16, 16]),
+        (Ramp(0, 16, end=400, exponent=2), [0, 1, 4, 9, 16, 16]),
         (Cooldown(2, end=400, fraction=0.5, power=2, floor=0.2), [2, 2, 2, 0.8, 0.4, 0.4]),
         (Floored(LinearCooldown(6, 1), 2.5), [6, 5, 4, 3, 2.5, 2.5]),
         (Sigmoid(1, 3, middle=200, width=0.01), [1, 1, 2, 3, 3, 3]),

@@ -137,7 +137,7 @@ def test_contra_and_soft_take_one_pass():
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("float32", 1e-3), ("eigen", 1e-4), ("bfloat16", 0.08)])
 @pytest.mark.parametrize(
-    "iteration", [POLAR_EXPRESS, Iteration(2, -1.5, 0.5, 7, first=((1.5, -0.5, 0), (3, -3.2, 1.2)))]
+    "iteration", [POLAR_EXPRESS, Iteration(2, -1.5, 0.5, 7, opening=((1.5, -0.5, 0), (3, -3.2, 1.2)))]
 )
 @pytest.mark.parametrize("shape", [(24, 24), (24, 96), (96, 24)])
 def test_each_iterate_may_have_its_own_coefficients(shape, iteration, backend, tolerance):
@@ -145,7 +145,9 @@ def test_each_iterate_may_have_its_own_coefficients(shape, iteration, backend, t
     matrix, left, right = with_spectrum(*shape, sigma)
     sigma = sigma / sigma.norm()
     for index in range(iteration.count):
-        a, b, c = iteration.first[index] if index < len(iteration.first) else (iteration.a, iteration.b, iteration.c)
+        a, b, c = (
+            iteration.opening[index] if index < len(iteration.opening) else (iteration.a, iteration.b, iteration.c)
+        )
         sigma = a * sigma + b * sigma**3 + c * sigma**5
     stack = matrix.float()[None]
     found = Spectral(iteration=iteration).direction(stack, Step(stack, stack, torch.ones(()), {}, backend))[0]
