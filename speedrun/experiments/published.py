@@ -16,9 +16,10 @@ from speedrun.experiments.attempt import Attempt, ended_run
 from speedrun.experiments.record import Leaderboard, Row
 from speedrun.experiments.script_options import as_options, is_number, is_secret, settings_of
 from speedrun.logs import rules
-from speedrun.logs.reading import LOG_SEPARATOR, RUNNING, SETTING, Run, read_runs, read_text
+from speedrun.logs.reading import LOG_SEPARATOR, RUNNING, SETTING, Run, fingerprint, read_runs, read_text
 from speedrun.logs.reports import summary_line
 from speedrun.logs.result import Evidence, Result, gather, loss_fields, score, some_of, usual_step
+from speedrun.logs.script import read_script
 from speedrun.logs.script_values import Launch
 
 PUBLISHED_FOLDER = "published"  # in the attempt's work folder, so that `verify` does not count these logs
@@ -44,18 +45,19 @@ def printed_settings(run: Run) -> dict[str, str]:
     return {key: " ".join(values) for key, values in found.items() if not INCIDENTAL.search(key)}
 
 
-def siblings(log: Path) -> tuple[Evidence, list[Path]]:
-    """The log with those beside it that have its script and settings; and the other logs there."""
-    files = [path for path in sorted(log.parent.glob("[!.]*")) if path.suffix == log.suffix and path.is_file()]
-    first = read_runs(log)[0]
-    kind = first.fingerprint, first.planned, printed_settings(first)
-    like, others = [log], list[Path]()
-    for path in files:
-        with suppress(Refusal):  # a file that is too large for a log
-            if path.name != log.name and (runs := read_runs(path)):
-                is_like = (runs[0].fingerprint, runs[0].planned, printed_settings(runs[0])) == kind
-                (like if is_like else others).append(path)
-    return gather(like), others
+def siblings(source: Path) -> tuple[list[Path], list[Path]]:
+    """The logs in this file's folder that have its script and one set of settings; and the other logs there."""
+    firsts: dict[Path, Run] = {}
+    suffixes = {".txt", ".log", source.suffix} - {".py"}
+    for path in [source, *(one for one in sorted(source.parent.glob("[!.]*")) if one.suffix in suffixes)]:
+        with suppress(Refusal, OSError):  # such as a file that is too large for a log
+            if (runs := read_runs(path)) and runs[0].validations:
+                firsts[path] = runs[0]
+    kinds = {path: (run.fingerprint, run.planned, printed_settings(run)) for path, run in firsts.items()}
+    script = fingerprint(read_script(source))
+    wanted = kinds.get(source) or next((kind for kind in kinds.values() if kind[0] == script), None)
+    like = [path for path, kind in kinds.items() if kind == wanted]
+    return like, [path for path in kinds if path not in like]
 
 
 def table_row(source: Path) -> Row | None:
@@ -87,7 +89,8 @@ def printed_values(launch: Launch, run: Run) -> list[tuple[ast.expr, str]]:
             fixed = [str(part.value) if isinstance(part, ast.Constant) else None for part in node.values]
             if "=" not in "".join(filter(None, fixed)):
                 continue
-            pattern = re.compile("".join(r"(\[.*?\]|\S*)" if text is None else re.escape(text) for text in fixed))
+            parts = (r"(\[.*?\]|\S*)" if text is None else re.escape(text) for text in fixed)
+            pattern = re.compile("".join(parts) + r"\s*")
             if said := next(filter(None, map(pattern.fullmatch, run.header)), None):
                 fields = [part for part in node.values if isinstance(part, ast.FormattedValue)]
                 found += zip(fields, said.groups(), strict=True)

@@ -36,13 +36,13 @@ def tell(text: str) -> None:
 
 
 def find_published(options: Namespace) -> list[Run]:
-    """The runs of --published, or else of the given log and its like. The attempt's own are never among them."""
+    """The runs of --published, or else those of the same script in its folder. The attempt's own never count."""
     runs = []
     if options.published:
         runs = gather(options.published).runs
-    elif options.source and any(run.validations for run in read_runs(options.source)):
-        evidence, others = published.siblings(options.source)
-        runs = evidence.runs
+    elif options.source:
+        like, others = published.siblings(options.source)
+        runs = gather(like).runs if like else []
         if others:
             tell(
                 f"Logs beside it with another script or other settings are not counted: {len(others)}. "
@@ -161,6 +161,8 @@ def plan_reproduction(options: Namespace, device: str | None = None) -> Plan:
     if (bare.tree, "RECIPE") in bare.assignments and not is_training_script(source):
         raise Refusal(f"{source} is a recipe, not a training script. `speedrun attempt` runs it.")
     modules = script_needs.find_modules(bare, [*filter(None, [options.modules]), source.parent])
+    if SCRIPT in modules:
+        raise Refusal(f"{source} imports {modules[SCRIPT]}, and each run's own script has that name. Rename it.")
     script = script_needs.with_helpers(text, source, modules)
     if not any(isinstance(node, ast.Constant) and "step:" in str(node.value) for node in script.nodes):
         raise Refusal(f"{source} prints no line like `step:125/3250 val_loss:4.58616`, so its runs cannot be scored.")

@@ -295,10 +295,11 @@ def is_training_script(path: Path) -> bool:
     if SEED_LINE.search(text := read_text(path)):
         return True
     try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):
+        script = Script(text, path)
+    except Refusal:
         return bool(read_runs(path))
-    if any("RECIPE" in (getattr(node, field, None) for field in ("id", "name", "asname")) for node in nodes):
+    if any(map(script.always_runs, script.calls(r"(.*\.)?init_process_group"))):
+        return True
+    if any("RECIPE" in (getattr(node, field, None) for field in ("id", "name", "asname")) for node in script.nodes):
         return False
-    trains = any(called(node).rpartition(".")[2] in ("init_process_group", "backward") for node in nodes)
-    return trains or ("step:" in text and "val_loss" in text)
+    return bool(script.calls(r"(.*\.)?(init_process_group|backward)")) or ("step:" in text and "val_loss" in text)

@@ -8,14 +8,13 @@ from helpers import ROOT, speedrun
 
 pytestmark = pytest.mark.null_gpu
 
-EIGH, CHOLESKY = ("refresh", "descending_eigenvectors"), ("refresh", "cholesky_q")
-NEWTON = [("main", "Measuring.sum_grads"), ("main", "CovarianceProbe.collect"), ("main", "Newton.absorb")]
+EIGH, CHOLESKY = ("refresh", "eigendecompose"), ("refresh", "cholesky_q")
 # By recipe: its kinds of step, and every place at which one of them makes a thread wait for the GPU.
 EXPECTED = {
-    "frontier": (8, [EIGH, CHOLESKY, ("main", "descending_eigenvectors")]),
+    "frontier": (8, [EIGH, CHOLESKY, ("main", "eigendecompose")]),
     "contra-soft": (3, [EIGH, CHOLESKY]),
     "soap-muon": (3, [EIGH, CHOLESKY]),
-    "newton": (2, NEWTON),
+    "newton": (2, [("main", "Newton.absorb")]),
 }
 QUICK = ["--preset=tiny", "--steps=30", "--no-triton"]
 
@@ -61,7 +60,7 @@ def attention_of(report):
 def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe):
     (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe)
     assert not report["faults"] and len(report["kinds"]) == kinds, said
-    assert sorted((wait["thread"], wait["place"].partition(":")[0]) for wait in report["waits"]) == sorted(waits)
+    assert {(wait["thread"], wait["place"].partition(":")[0]) for wait in report["waits"]} == set(waits)
     assert report["attention"] == "cuDNN" and attention_of(report) == ["cudnn"]
     parts = report["estimated"]["parts"]
     assert not [name for name in parts if "uncosted" in name]

@@ -72,15 +72,19 @@ def manifest():
     return json.loads(Path("a/attempt.json").read_text())
 
 
+def wait_for_pause(process, seed):
+    while not any("step:10/20" in log.read_text() for log in Path("a").glob(f"work/seed-{seed}-*/my-logs/*/*.txt")):
+        assert process.poll() is None
+        time.sleep(0.02)
+
+
 def test_the_whole_way(monkeypatch):
     log = publish(LR="0.2", AVERAGE="1")
     Path("pause-1").touch()
     command = [sys.executable, "-m", "speedrun", "reproduce", log, "--seeds=2", *ONE_RANK, "--field=val_ema_loss"]
     shell = os.environ | {"AVERAGE": "1", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen([*command, "--", "--seed", "{seed}"], env=shell, stderr=subprocess.PIPE, text=True) as first:
-        while not any("step:10/20" in path.read_text() for path in Path("a").glob("work/seed-1-*/my-logs/*/*.txt")):
-            assert first.poll() is None
-            time.sleep(0.02)
+        wait_for_pause(first, seed=1)
         first.send_signal(signal.SIGINT)
         told = first.stderr.read()
     assert first.returncode == 130 and manifest()["outcomes"] == {"0": "finished"}
@@ -193,6 +197,9 @@ def test_the_published_log_gives_its_settings_and_its_like_are_found():
     shutil.copy(log, "record/copy.txt")
     assert passed(log)[0] == {"LR": "0.2", "STEPS": "10"} and len(planned(log).published) == 2
     assert len(planned("record.py", "--published", "record/2.txt").published) == 1
+    shutil.copy("record.py", "record/train.py")
+    log.write_text(log.read_text().replace("\n", " \n"))
+    assert passed("record/train.py") == passed(log) == ({"LR": "0.2", "STEPS": "10"}, ["--seed", "{seed}"])
     assert "LR would be 0.5, and is 0.2 there" in refusal(log, "--env=LR=0.5")
     assert passed(log, "--env=LR=0.5", "--allow-differences")[0]["LR"] == "0.5"
     Path("record/README.md").write_text("`AVERAGE=0` is the base. Launch it with `LR=0.2 AVERAGE=1`.")
@@ -239,7 +246,7 @@ def test_the_verdict(new, old, is_benchmark, words):
 @pytest.mark.parametrize("command", [["attempt"], ["sweep", "--seeds=1", "muon"], ["bundle", "--recipe"]])
 def test_a_training_script_is_not_run_as_a_recipe(command):
     log = publish(seeds=(0,))
-    Path("host.py").write_text(f"open('ran', 'w')\n{(ROOT / 'tests/small_host.py').read_text()}")
+    Path("host.py").write_text(f"RECIPE = open('ran', 'w')\n{(ROOT / 'tests/small_host.py').read_text()}")
     Path("ours.py").write_text(f"open('ran', 'w')\nRECIPE = dict(\n{seed_line(0)}\n)")
     for given in (log, "host.py", "ours.py", "record.py"):
         status, _, said = speedrun(*command, given, "--out=a", "--device=cpu")
@@ -302,6 +309,24 @@ def test_a_crash_is_retried_and_a_script_may_stop_early_and_log_elsewhere(home):
     assert speedrun("extract", "a/seed-0.txt")[1] == Path("record.py").read_text()
     Path("a/seed-1.txt").unlink()
     assert speedrun("reproduce", "--out=a", "--retry-crashed")[0] == 0 and manifest()["starts"] == {"0": 2, "1": 2}
+
+
+@pytest.mark.long
+def test_a_run_is_stopped_when_it_diverges():
+    given = script(("weight = 0.0", "weight = float('nan')"))
+    Path("pause-0").touch()
+    status, said, _ = speedrun("reproduce", given, "--seeds=1", *ONE_RANK)
+    assert status == 1 and "Seed 0 diverged" in said and verify("a")["status"] == 1
+
+
+@pytest.mark.long
+def test_a_run_that_outlives_its_launcher_is_kept():
+    Path("pause-0").touch()
+    with subprocess.Popen([sys.executable, "-m", "speedrun", "reproduce", script(), "--seeds=1", *ONE_RANK]) as first:
+        wait_for_pause(first, seed=0)
+        first.kill()
+    Path("pause-0").unlink()
+    assert speedrun("reproduce", "--out=a")[0] == 0 and manifest()["starts"] == {"0": 1} and verify("a")["step"] == 20
 
 
 @pytest.mark.long

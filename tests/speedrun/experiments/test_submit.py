@@ -1,5 +1,6 @@
 """Submitting an attempt on the benchmark. Its script and headers are real; its losses are made up."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from helpers import ROOT, run, speedrun
 from sample_logs import RULE, lines, log, verify, write_logs
 
+from speedrun.experiments.attempt import seal_of
 from speedrun.experiments.freezing import describe, freeze
 from speedrun.experiments.tries import Try
 from speedrun.logs.reading import with_seed
@@ -41,6 +43,13 @@ def finished(draft, seeds=3):
 def attempt(tmp_path, monkeypatch, described):
     monkeypatch.chdir(tmp_path)
     return finished(described)
+
+
+def test_an_attempt_of_format_3_is_a_recipes_and_is_scored_on_val_loss(attempt):
+    saved = json.loads((path := Path("a/attempt.json")).read_text())
+    saved = {key: saved[key] for key in saved.keys() - {"format", "seal", "scored_field", "reproduction"}}
+    path.write_text(json.dumps({"format": 3, **saved, "seal": seal_of(saved)}))
+    assert verify("a")["field"] == "val_loss" and speedrun("submit", "a", "--name=x")[0] == 0
 
 
 def test_a_record_in_upstreams_layout(attempt, tmp_path):
