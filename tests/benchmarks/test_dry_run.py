@@ -139,6 +139,24 @@ def test_reproduce_starts_a_script_with_its_variables_and_arguments_and_writes_n
     assert not (tmp_path / "a").exists()
 
 
+SUBGROUP = """
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+group, weight = dist.new_group([0, 1]), torch.ones(8, device="cuda", requires_grad=True)
+while True:
+    weight.sum().backward()
+    dist.all_reduce(weight.grad, group=group)
+"""
+
+
+def test_a_script_may_make_a_subgroup(dry_run, tmp_path):
+    (tmp_path / "script.py").write_text(SUBGROUP)
+    report, said = dry_run("--script=script.py", "--no-triton")
+    assert not report["faults"] and "network: collective all_reduce" in report["estimated"]["parts"], said
+
+
 def test_the_compiler_does_not_advise_tf32(dry_run, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_LOGS", "recompiles")  # which shows the rank's output
     monkeypatch.setenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")
