@@ -58,7 +58,7 @@ def test_the_guide_names_every_hook_of_a_stage():
     assert [name for name in vars(optimizers.Stage) if name[0] != "_" and not re.search(rf"`{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(4))
 def test_each_recipe_of_the_guide_takes_other_steps_than_muon(tmp_path, number):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing.md").read_text(), re.DOTALL)
     (tmp_path / "idea.py").write_text(examples[number])
