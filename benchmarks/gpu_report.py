@@ -26,6 +26,8 @@ from benchmarks.contenders import BASELINE_RECIPES
 from benchmarks.null_gpu.device import switch_on
 from benchmarks.null_gpu.launch import null_environment
 from benchmarks.report.accuracy import check_classes, check_iteration, check_model, check_roots, check_update
+from benchmarks.report.one_rank import time_ranks
+from benchmarks.report.prices import check_prices
 from benchmarks.report.running import check_attention, check_training, check_waits, profile, time_recipe
 from benchmarks.report.setting import Bench
 from benchmarks.tables import hardware
@@ -59,10 +61,12 @@ def list_parts() -> dict[str, Callable[[Bench], Iterator[str]]]:
         "iteration": check_iteration,
         "roots": check_roots,
         "classes": check_classes,
+        "prices": check_prices,
     }
     parts |= {f"train-{name}": partial(check_training, recipe=name) for name in RECIPE_NAMES}
     parts |= {f"update-{name}": partial(check_update, recipe=name) for name in BASELINE_RECIPES}
     parts |= {f"time-{name}": partial(time_recipe, name=name) for name in TIMED}
+    parts |= {f"rank-{name}": partial(time_ranks, recipe=name) for name in RECIPE_NAMES}
     return {name: parts[name] for name in FIRST_PARTS} | parts
 
 

@@ -97,7 +97,7 @@ def check_roots(bench: Bench) -> Iterator[str]:
     for slope in (1, 2):
         values = torch.arange(1, side + 1, device=bench.device).double() ** -slope
         covariance = (basis * (values := values / values.mean()) @ basis.T).float()
-        ours, plain = (way(covariance, powers, 0.001) for way in (powers_by_products, powers_by_eigenvalues))
+        ours, plain = powers_by_products(covariance, powers, 0.001), powers_by_eigenvalues(covariance, powers, 0.001)
         bench.require(ours is not None, "the Cholesky factorisation failed")
         for power, *factors in zip(powers, ours or plain, plain, strict=True):
             off, usual = (error(factor, basis * (values + 0.001) ** -power @ basis.T) for factor in factors)

@@ -19,8 +19,9 @@ from benchmarks.null_gpu.device import count_graphs
 from benchmarks.report.setting import Bench
 from benchmarks.tables import timing_lines
 from benchmarks.timing import time_one, whole_steps
+from optimizers import Newton
 from optimizers.checks import kinds_of_step
-from optimizers.engine.extensions import REFRESH_THREAD, Measuring, extensions_for
+from optimizers.engine.extensions import REFRESH_THREAD
 from optimizers.settings import apply_changes
 from speedrun.bundle.script import write_script
 from speedrun.logs.reading import read_runs
@@ -96,7 +97,7 @@ class Console(io.StringIO):
 def check_training(bench: Bench, recipe: str, may_compile: bool = True) -> Iterator[str]:
     """The script that an attempt would run, stretched so that each phase and a refresh of Newton-Muon come up."""
     config = replace(bench.short_config(recipe, steps=TRAINED_STEPS), compiled=bench.compiled and may_compile)
-    if Measuring in extensions_for(config.recipe):
+    if any(type(stage) is Newton for group in config.recipe.groups.values() for stage in group.stages):
         config = replace(config, recipe=apply_changes(config.recipe, ["Newton.period=8"]))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("script.py").write_text(write_script(config), "utf-8")

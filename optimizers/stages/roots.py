@@ -50,10 +50,10 @@ def root_in_bounds(x: Tensor, lowest: float, highest: float) -> Tensor:
     root, inverse = (x + x.T).div_(2 * highest), identities(x, size=len(x))
     scales = list(polar_scales(math.sqrt(lowest / highest)))
     for index, scale in enumerate(scales):
-        product, weights = inverse @ root if index else root, {"beta": 1.5 * scale, "alpha": -0.5 * scale**3}
-        root = torch.addmm(root, root, product, **weights)
+        product, beta, alpha = inverse @ root if index else root, 1.5 * scale, -0.5 * scale**3
+        root = torch.addmm(root, root, product, beta=beta, alpha=alpha)
         if index < len(scales) - 1:
-            inverse = torch.addmm(inverse, product, inverse, **weights)
+            inverse = torch.addmm(inverse, product, inverse, beta=beta, alpha=alpha)
     return root.mul_(math.sqrt(highest))
 
 
