@@ -74,8 +74,12 @@ def list_entries(recipe: Recipe) -> list[Entry]:
     return found
 
 
+def cased_words(key: str) -> list[str]:
+    return re.sub(r"[-_]", "", key).split(".")
+
+
 def words(key: str) -> list[str]:
-    return re.sub(r"[-_]", "", key.lower()).split(".")
+    return cased_words(key.lower())
 
 
 def shortens(short: list[str], full: list[str]) -> bool:
@@ -219,6 +223,29 @@ def differences(old: Any, new: Any) -> dict[tuple[Any, ...], object]:
     return {(head, *route): value for head, pair in pairs.items() for route, value in differences(*pair).items()}
 
 
+def is_for_stage(text: str, recipe: Recipe) -> bool:
+    try:
+        return text == OFF or isinstance(eval(text, known_names(recipe)), Stage)  # the user's own command line
+    except Exception:  # `read_value` says what is wrong, once the setting is known
+        return False
+
+
+def entries_meant(recipe: Recipe, key: str, text: str) -> list[Entry]:
+    """A stage and a field may have one name, as `Floor` and `Soap.floor` do. The case decides, and then the value.
+
+    A whole key needs neither, if the value is of its kind.
+    """
+    found, typed = find_entries(recipe, key), words(key)
+    namesakes = [entry for entry in list_entries(recipe) if shortens(typed, words(entry.key))]
+    if len({isinstance(entry.value, Stage) for entry in namesakes}) == 1:
+        return found
+    wants_stage = is_for_stage(text, recipe)
+    if all(isinstance(entry.value, Stage) == wants_stage for entry in found):
+        return found
+    of_case = [entry for entry in namesakes if cased_words(entry.key)[-1] == cased_words(key)[-1]]
+    return of_case or [entry for entry in namesakes if isinstance(entry.value, Stage) == wants_stage]
+
+
 def check_one_meaning(key: str, found: list[Entry], relative: bool) -> None:
     """A short key may span groups only where that cannot be a slip, as `lr` for the embedding too would be."""
     one_family = len({entry.group.partition(".")[0] for entry in found}) == 1
@@ -265,7 +292,9 @@ def with_inserted(recipe: Recipe, anchor: Entry, is_after: bool, text: str) -> l
 
 def insert(recipe: Recipe, key: str, text: str) -> Recipe:
     stem = key.rpartition(".")[0]
-    check_one_meaning(stem, anchors := find_entries(recipe, stem), relative=False)
+    found = find_entries(recipe, stem)
+    anchors = [entry for entry in found if isinstance(entry.value, Stage)] or found
+    check_one_meaning(stem, anchors, relative=False)
     is_after = words(key)[-1] == "after"
     return with_changes(recipe, {one.route[:-1]: with_inserted(recipe, one, is_after, text) for one in anchors})
 
@@ -275,7 +304,7 @@ def apply_change(recipe: Recipe, change: str) -> Recipe:
         raise RecipeError(f"{change!r} is not of the form KEY=VALUE or KEY*=FACTOR")
     if not parts["scales"] and is_insertion(recipe, parts["key"], parts["value"]):
         return insert(recipe, parts["key"], parts["value"])
-    found, scales = find_entries(recipe, parts["key"]), bool(parts["scales"])
+    found, scales = entries_meant(recipe, parts["key"], parts["value"]), bool(parts["scales"])
     check_one_meaning(parts["key"], found, relative=scales or parts["value"] == OFF)
     values = {entry.route: new_value(entry, parts["value"], scales, recipe) for entry in found}
     if ("steps",) in values:

@@ -58,8 +58,45 @@ def test_a_step_that_is_given_stays_whatever_the_order():
 
 
 def test_a_key_with_two_meanings_is_refused():
-    with pytest.raises(RecipeError, match=r"could mean hidden\.Soap\.floor, hidden\.Floor"):
-        changed("contra-soft", "v.floor=None")
+    with pytest.raises(RecipeError, match=r"could mean hidden\.Soap\.beta, hidden\.NorMuon\.beta"):
+        changed("contra-soft", "v.beta=0.5")
+
+
+def in_hidden(key, value):
+    return {f"hidden.{group}.{key}": value for group in ("mlp", "attn.v", "rest")}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "value", "wanted"),
+    [
+        ("contra-soft", "Floor hidden.Floor FLOOR", "off", in_hidden("Floor.share", "gone")),
+        ("contra-soft", "v.Floor hidden.attn.v.floor", "off", {"hidden.attn.v.Floor.share": "gone"}),
+        ("contra-soft", "Floor hidden.Floor", "Floor(0.1)", in_hidden("Floor.share", 0.1)),
+        ("contra-soft", "hidden.Floor.before floor.after", "Scale(2)", in_hidden("Scale.factor", 2)),
+        ("contra-soft", "v.floor v.FLOOR hidden.attn.v.floor", "0.1", {"hidden.attn.v.Soap.floor": 0.1}),
+        ("contra-soft", "v.floor", "None", {"hidden.attn.v.Soap.floor": None}),
+        ("contra", "contra hidden.contra CONTRA Contra.contra", "0", {"hidden.Contra.contra": 0}),
+        ("contra", "contra* hidden.contra*", "2", {"hidden.Contra.contra": 0.4}),
+    ],
+)
+def test_a_stage_and_a_field_of_one_name_are_told_apart(name, keys, value, wanted):
+    for key in keys.split():
+        assert changed(name, f"{key}={value}") == wanted, key
+
+
+@pytest.mark.parametrize("key", ["Contra", "hidden.Contra", "hidden.contra", "CONTRA"])
+@pytest.mark.parametrize(("value", "second"), [("off", "Aspect"), ("Spectral()", "Spectral")])
+def test_a_stage_with_a_field_of_its_own_name_is_removed_or_replaced(key, value, second):
+    stages = apply_changes(load_recipe("contra"), [f"{key}={value}"]).groups["blocks.*.weight"].stages
+    assert type(stages[1]).__name__ == second
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [("Floor=0.5", "Floor takes a stage"), ("v.floor=off", "Soap.floor takes a")]
+)
+def test_a_value_of_the_wrong_kind_does_not_go_to_a_namesake(change, message):
+    with pytest.raises(RecipeError, match=message):
+        changed("contra-soft", change)
 
 
 @pytest.mark.parametrize("name", ["adamw", "contra-soft", "frontier"])
