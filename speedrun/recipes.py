@@ -11,6 +11,7 @@ from optimizers.recipes import LISTINGS
 from optimizers.settings import apply_changes, group_names, list_entries
 from speedrun.bundle.checks import check_script
 from speedrun.bundle.host import Host
+from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.bundle.script import FIRST_LINE, write_script
 from speedrun.bundle.upstream import MARK, write_upstream_script
 from speedrun.data.sources import assume_fineweb
@@ -58,6 +59,7 @@ def recipes(options: Namespace) -> None:
     if options.name is None:
         print(published_table())
         return
+    refuse_training_script(options.name)
     recipe = apply_changes(written := load_recipe(options.name), with_dependants(written, options.set))
     check_run(recipe, recipe.steps)
     print(settings_text(recipe))

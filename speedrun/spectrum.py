@@ -15,6 +15,7 @@ from optimizers.engine.extensions import set_branches
 from optimizers.engine.optimizer import BoundGroup, initial_state
 from optimizers.settings import apply_changes
 from optimizers.stages.spectral import iterate_curves, power_weights
+from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.errors import Refusal
 from speedrun.logs.plot import STYLE, save_figure
 
@@ -121,6 +122,7 @@ def spectrum(options: Namespace) -> None:
     with rc_context(STYLE):
         figure = Figure(figsize=(7.5, 4), layout="constrained")
         if is_recipe:
+            refuse_training_script(what)
             curves = recipe_curves(apply_changes(load_recipe(what), options.set))
             draw_curves(figure.subplots(), f"The spectral stage of {what}", curves, ordered=True)
         else:

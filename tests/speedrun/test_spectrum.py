@@ -32,3 +32,15 @@ def test_a_recipes_curve_follows_its_schedule():
     first, *_, last = (curve[SIGMA > 0.01] for curve in recipe_curves(load_recipe("contra-soft")).values())
     assert torch.all(first.diff() < 1e-6) and first[-1] < 0.95 * first[0]  # Contra damps the top
     assert last[0] < 0.8 * last[-1]  # Soft lifts it
+
+
+@pytest.mark.parametrize("command", [["recipes"], ["spectrum"], ["spectrum", "--recipe"]], ids=" ".join)
+@pytest.mark.parametrize("name", ["train.py", "log.txt"])
+def test_a_training_script_or_its_log_is_not_run_as_a_recipe(command, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "open('ran', 'w').close()\nimport torch.distributed as dist\ndist.init_process_group('gloo')\n"
+    results = "=" * 100 + "\nstep:5/5 val_loss:3.50000 train_time:1.000s step_avg:200.00ms\n"
+    (tmp_path / name).write_text(script if name == "train.py" else script + results)
+    status, _, errors = speedrun(*command, name)
+    assert status == 2 and f"speedrun reproduce {name} --seeds" in errors
+    assert [path.name for path in tmp_path.iterdir()] == [name]
