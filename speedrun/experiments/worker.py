@@ -13,13 +13,12 @@ from typing import Any
 import torch
 
 from optimizers.engine.collectives import Shard, broadcast
-from optimizers.engine.saving import STATE_FORMAT
+from optimizers.engine.saving import STATE_FORMAT, outline_by_name
 from speedrun.bundle.toy_runs import LoadedScript
 from speedrun.errors import Refusal, brief_errors
 from speedrun.experiments.attempt import SCRIPT
 from speedrun.run.checkpoints import CheckpointFolder, Start, load_tensors
 from speedrun.run.config import Config
-from speedrun.run.machine import checkpoint_bytes
 from speedrun.run.options import trainer_parser
 from speedrun.run.supervisor import Supervisor
 from speedrun.run.worker import from_first_rank
@@ -30,11 +29,10 @@ DISK_BYTES_PER_S, MOST_SHARE_OF_TIME = 5e8, 0.02
 class AttemptSupervisor(Supervisor):
     def resume(self) -> int:
         self.last_save = time.monotonic()
-        self.save_seconds = checkpoint_bytes(self.config, self.refreshes()) / DISK_BYTES_PER_S
+        # The frozen script may be of an older release, so its own model and optimizer give the size.
+        saved = [self.model.state_dict(), *outline_by_name(self.optimizer).values()]
+        self.save_seconds = sum(tensor.nbytes for part in saved for tensor in part.values()) / DISK_BYTES_PER_S
         return super().resume()
-
-    def refreshes(self) -> bool:
-        return hasattr(self.optimizer, "refresh")
 
     def is_checkpoint_due(self, step: int) -> bool:
         """On a signal; and at each tenth of the run, if that costs a small share of the time. Rank 0 decides."""
@@ -85,9 +83,6 @@ class SupervisorOfFormat2(AttemptSupervisor):
         if self.saved is not None:
             self.saved["optimizer"] |= {"format": STATE_FORMAT, "steps": self.config.steps}
         return super().resume()
-
-    def refreshes(self) -> bool:
-        return hasattr(self.old, "background")
 
     def stepped(self, *_: Any) -> None:
         self.note_step()

@@ -16,7 +16,6 @@ from torch import nn
 
 from optimizers import RecipeError
 from optimizers.engine.collectives import all_gather, rank, reduce_scatter, sum_over_ranks, world_size
-from optimizers.engine.extensions import Refreshing, extensions_for
 from optimizers.engine.optimizer import Engine
 from speedrun.bundle.checks import check_script
 from speedrun.data.fetching import SHARD_BYTES, missing_shards
@@ -79,7 +78,7 @@ class Checkup:
         if folder is None:
             return f"{free / 1e9:.0f} GB free; no --checkpoint-dir, so an interrupted run would start again"
         # Two are kept while a third is written.
-        needed = 3 * checkpoint_bytes(self.config, Refreshing in extensions_for(self.config.recipe))
+        needed = 3 * checkpoint_bytes(self.config)
         free = check_room(folder, needed, "the checkpoints")
         return f"{free / 1e9:.0f} GB free; checkpoints take up to {needed / 1e9:.2f} GB"
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,9 @@ from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend
 
+from optimizers import Group
 from optimizers.engine.collectives import rank, sum_over_ranks, world_size
-from optimizers.engine.extensions import Refreshing, extensions_for
-from optimizers.engine.optimizer import Engine
+from optimizers.engine.optimizer import Engine, initial_state
 from speedrun.errors import Refusal
 from speedrun.run.config import Config
 
@@ -119,15 +121,52 @@ def check_compiler(device: str) -> None:
 
 
 USABLE_SHARE, CONTEXT_BYTES = 0.9, 1e9
+GUESSED_COPIES = 8  # of a weight in float32, for state that cannot be outlined
+LOG_BYTES = 2**20  # ample for the rest of a checkpoint: its log, the generators and the names of its tensors
 
 
 def weight_bytes(config: Config) -> int:
     return 4 * config.model_dim * (12 * config.num_layers * config.model_dim + 2 * config.vocab_size)
 
 
-def checkpoint_bytes(config: Config, refreshes: bool) -> int:
-    """At most. A recipe that refreshes has SOAP's Gram matrices and bases, and perhaps more of their size."""
-    return weight_bytes(config) * (18 if refreshes else 4)
+def outline_weights(config: Config) -> dict[str, Tensor]:
+    """The model's parameters, on the meta device."""
+    width, is_older = config.model_dim, config.recipe.older_model
+    block = {f"attn.{name}": (width, width) for name in ("q", "k", "v", "proj")}
+    block |= {"mlp.fc": (4 * width, width), "mlp.proj": (width, 4 * width)}
+    prefixes = [f"blocks.{depth}." for depth in range(config.num_layers)]
+    layers = {prefix + name: shape for prefix in prefixes for name, shape in block.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
+    if not is_older:
+        layers["proj"] = (config.vocab_size, width)
+        shapes |= {f"{path}.bias": shape[:1] for path, shape in layers.items()}
+        shapes |= {f"{prefix}{norm}.gains": (width,) for prefix in ("", *prefixes) for norm in ("norm1", "norm2")}
+    shapes |= {f"{path}.weight": shape for path, shape in layers.items()}
+    weights = {name: torch.empty(shape, dtype=torch.float32, device="meta") for name, shape in shapes.items()}
+    dtype = torch.bfloat16 if config.bf16 and not is_older else torch.float32
+    return weights | {"embed.weight": torch.empty(config.vocab_size, width, dtype=dtype, device="meta")}
+
+
+def matrix_state_bytes(group: Group, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    weight = torch.empty(shape, dtype=dtype, device="meta")
+    try:
+        return sum(value.nbytes for value in initial_state(group.stages, weight).values())
+    except Exception:  # a user's stage may read values, which a meta tensor lacks; a faulty one is reported later
+        return GUESSED_COPIES * 4 * weight.numel()
+
+
+def state_bytes(config: Config) -> int:
+    """Of all that the recipe's stages declare. A parameter that no pattern matches is left to the recipe's checks."""
+    counts = Counter(
+        (config.recipe.group_of(name), (1, 1, *weight.shape)[-3:], weight.dtype)
+        for name, weight in outline_weights(config).items()
+        if any(fnmatchcase(name, pattern) for pattern in config.recipe.groups)
+    )
+    return sum(count * matrix_state_bytes(*kind) for kind, count in counts.items())
+
+
+def checkpoint_bytes(config: Config) -> int:
+    return sum(weight.nbytes for weight in outline_weights(config).values()) + state_bytes(config) + LOG_BYTES
 
 
 def gpu_bytes(config: Config, micro_batch: int) -> float:
@@ -136,13 +175,9 @@ def gpu_bytes(config: Config, micro_batch: int) -> float:
     kept_widths, logit_bytes = (20, 2 * size) if config.compiled else (45, 16)
     activations = tokens * config.num_layers * config.model_dim * kept_widths * size
     logits = min(tokens * config.vocab_size, 2**30) * logit_bytes  # of one chunk
-    return (
-        CONTEXT_BYTES
-        + checkpoint_bytes(config, Refreshing in extensions_for(config.recipe))
-        + 4 * weight_bytes(config)
-        + activations
-        + logits
-    )
+    state = 2 * state_bytes(config)  # a step and a refresh work on copies of it
+    weights = 6 * weight_bytes(config)  # with their gradients, the buckets and a step's temporaries
+    return CONTEXT_BYTES + state + weights + activations + logits
 
 
 def fitted_to_gpus(config: Config) -> Config:

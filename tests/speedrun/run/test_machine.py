@@ -1,15 +1,19 @@
 """What fits a GPU, and the trial of attention. On a CPU the math back end stands in for cuDNN."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import on_ranks, weights_of
+from supervised_runs import finish
 from torch.testing import assert_close
 
 from benchmarks.contenders import Ours, batches_of, made_up_config
+from optimizers import RECIPE_NAMES, Group, Stage
 from speedrun.run import machine
-from speedrun.run.machine import fitted_to_gpus
+from speedrun.run.machine import LOG_BYTES, checkpoint_bytes, fitted_to_gpus
 from speedrun.run.options import trainer_parser
 from speedrun.run.preflight import config_elsewhere
 
@@ -89,3 +93,33 @@ def test_a_smaller_gpu_gets_a_smaller_micro_batch(gigabytes, wanted, monkeypatch
     monkeypatch.setattr(torch.cuda, "get_device_properties", sizes.__getitem__)
     configs = (config_elsewhere(trainer_parser("").parse_args(["--recipe", name])) for name in ("muon", "soap-muon"))
     assert [fitted_to_gpus(config).micro_batch for config in configs] == wanted
+
+
+def tensor_bytes(weights, optimizer):
+    return sum(tensor.nbytes for part in (weights, *optimizer["state"].values()) for tensor in part.values())
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+def test_a_checkpoints_size_counts_every_weight_and_all_state(recipe, bf16):
+    ours = Ours(config := made_up_config(recipe, "toy", "cpu", compiled=False, bf16=bf16), CPU)
+    assert checkpoint_bytes(config) - LOG_BYTES == tensor_bytes(ours.model.state_dict(), ours.optimizer.state_dict())
+
+
+def test_a_saved_checkpoint_has_the_size_that_was_foreseen(home):
+    finish(home, "--recipe=toner", "--steps=4", "--checkpoint-dir=saved", ranks=1)
+    saved = torch.load(path := max(home.glob("saved/step-*.pt")))
+    sizes = {name: saved["run"]["identity"][name] for name in ("vocab_size", "num_layers", "model_dim")}
+    wanted = checkpoint_bytes(made_up_config("toner", "toy", "cpu", compiled=False, **sizes))
+    assert wanted - LOG_BYTES == tensor_bytes(saved["model"], saved["optimizer"]) < path.stat().st_size < wanted
+
+
+class ReadsItsWeight(Stage):
+    def init_state(self, weight):
+        return {"size": torch.full_like(weight, weight.norm().item())}
+
+
+def test_state_that_cannot_be_outlined_is_guessed_and_other_faults_are_left_to_the_checks():
+    config = made_up_config("muon", "toy", "cpu", compiled=False)
+    recipe = replace(config.recipe, groups={"embed.weight": Group([ReadsItsWeight()], lr=1)})
+    assert machine.state_bytes(replace(config, recipe=recipe)) == machine.GUESSED_COPIES * 4 * 64 * 32
