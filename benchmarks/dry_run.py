@@ -21,6 +21,7 @@ from benchmarks.null_gpu.timeline import Interval, read_trace
 from optimizers import RecipeError
 from optimizers.checks import kinds_of_step
 from optimizers.engine.collectives import assign_shards
+from optimizers.stages.covariance import InputCovariance, input_reader
 from speedrun.bundle.checks import check_script
 from speedrun.bundle.host import Host
 from speedrun.bundle.script import write_script
@@ -118,13 +119,25 @@ class Node:
 
 
 def telling_ranks(config: Config, ranks: int) -> list[int]:
-    """A few ranks that, between them, run every list of stages on every size of matrix."""
+    """A few ranks that, between them, run every list of stages on every size of matrix.
+
+    A measurement can cost more than the rest of a step, so stacks that have one also differ by their number of inputs.
+    """
     with torch.device("meta"):
         model = train_gpt.model_class(config.recipe)(*config.model_sizes)
+    layers, parameters = dict(model.named_modules()), dict(model.named_parameters())
+    groups = {name: config.recipe.group_of(name) for name in parameters}
+    measured = {name: [one for stage in groups[name].stages if (one := stage.measurement())] for name in parameters}
+    leaders: dict[object, str] = {}  # as in the engine, layers whose input is measured on every step go with the first
+    for name, parameter in parameters.items():
+        is_shared = any(isinstance(one, InputCovariance) and one.period == 1 for one in measured[name])
+        source = input_reader(layers, name.rpartition(".")[0]) if is_shared else name
+        leaders.setdefault((source, groups[name], parameter.shape), name)
     work: dict[int, set[object]] = {rank: set() for rank in range(ranks)}
-    for first, *_ in assign_shards(dict(model.named_parameters()), config.recipe, ranks):
-        stages = tuple(type(stage) for stage in config.recipe.group_of(first.name).stages)
-        work[first.owner].add((stages, torch.atleast_2d(first.parameter).shape))
+    for shards in assign_shards({name: parameters[name] for name in leaders.values()}, config.recipe, ranks):
+        first, stages = shards[0], tuple(type(stage) for stage in groups[shards[0].name].stages)
+        inputs = len(shards) if measured[first.name] else None
+        work[first.owner].add((stages, torch.atleast_2d(first.parameter).shape, inputs))
     chosen, left = [], set().union(*work.values())
     while left:
         chosen.append(max(work, key=lambda rank: len(work[rank] & left)))

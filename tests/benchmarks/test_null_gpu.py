@@ -7,7 +7,9 @@ from benchmarks.contenders import made_up_config
 from benchmarks.dry_run import telling_ranks
 from benchmarks.null_gpu.findings import judge_tour, report_text
 from benchmarks.null_gpu.timeline import Wait, read_trace
+from optimizers import build_optimizer
 from optimizers.checks import Kind
+from optimizers.engine import extensions
 from optimizers.engine.collectives import assign_shards
 from train_gpt import build_model
 
@@ -91,3 +93,22 @@ def test_the_ranks_that_are_run_include_the_owner_of_the_head():
         parameters = dict(build_model("frontier").named_parameters())
     [head] = [first for first, *_ in assign_shards(parameters, config.recipe, 8) if first.name == "proj.weight"]
     assert head.owner in (ranks := telling_ranks(config, 8)) and len(ranks) <= 3
+
+
+@pytest.mark.parametrize(("recipe", "wanted"), [("toner", [0, 4]), ("muon", [0])])
+def test_a_rank_with_two_of_the_widest_inputs_is_run_if_they_are_measured(recipe, wanted):
+    assert telling_ranks(made_up_config(recipe, "track3", "cuda", compiled=True), 8) == wanted
+
+
+@pytest.mark.parametrize("ranks", [4, 8])
+@pytest.mark.parametrize("recipe", ["toner", "soap-toner"])
+def test_the_ranks_that_are_run_have_each_number_of_inputs_in_the_engines_layout(recipe, ranks, monkeypatch):
+    config = made_up_config(recipe, "toy", "cpu", compiled=False, num_layers=10)
+    engine = build_optimizer(recipe, build_model(recipe, *config.model_sizes), compiled=True)
+    monkeypatch.setattr(extensions, "world_size", lambda: ranks)
+    [probe], owners = engine.probes.values(), {}
+    for shards in (shards for shards in engine.assign_shards() if shards[0].name in probe.sources):
+        first, inputs = shards[0], len({probe.sources[shard.name] for shard in shards})
+        owners.setdefault((config.recipe.group_of(first.name), first.parameter.shape, inputs), set()).add(first.owner)
+    chosen = telling_ranks(config, ranks)
+    assert len(owners) > 3 and all(some.intersection(chosen) for some in owners.values())
