@@ -10,6 +10,8 @@ from helpers import ROOT, synthetic_step, toy_model
 import optimizers
 from benchmarks.dry_run import dry_run_parser
 from speedrun.cli import speedrun_parser
+from speedrun.run.options import trainer_parser
+from speedrun.run.preflight import config_elsewhere
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("records/not_the_benchmark/*_methods/*.md")]
 
@@ -35,6 +37,24 @@ def test_the_commands_to_copy_are_understood():
             assert dry_run_parser().parse_args(words[1:])
             continue
         assert speedrun_parser().parse_args(words if words and words[0][0] != "-" else ["train", *words]).function
+
+
+def leaderboard():
+    section = (ROOT / "docs/recipes.md").read_text().partition("## The leaderboard")[2].partition("\n## ")[0]
+    return re.findall(r"(?m)^\| (\d+) \| [^|]+ \| (\d+) \| \[?`([^`]+)`", section)
+
+
+def test_the_leaderboard_has_every_row_with_the_step_that_is_reproduced():
+    reproduced = re.findall(r"(?m)^\| (\d+) \| `[^`]+` \| (\d+) \|", (ROOT / "docs/reproduce.md").read_text())
+    assert [(row, steps) for row, steps, _ in leaderboard()] == reproduced and len(reproduced) == 46
+
+
+@pytest.mark.parametrize(
+    ("steps", "line"), [pytest.param(steps, line, id=row) for row, steps, line in leaderboard() if line != "reproduce"]
+)
+def test_each_line_of_the_leaderboard_is_accepted_and_scored_at_its_step(steps, line):
+    config = config_elsewhere(trainer_parser("").parse_args(["--recipe", *shlex.split(line)]))
+    assert config.scored_step == int(steps) and not config.departure()
 
 
 def signature_of(kind):
