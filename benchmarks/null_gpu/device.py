@@ -201,6 +201,17 @@ def watch_threads() -> None:
     replace(ThreadPoolExecutor, submit=submit)
 
 
+def watch_groups() -> None:
+    """Tell the stand-in the size of each process group before it is made."""
+    real_make = dist.distributed_c10d._new_process_group_helper
+
+    def make(size: int, *args: Any, **kwargs: Any) -> Any:
+        stand_in().null_group(size)
+        return real_make(size, *args, **kwargs)
+
+    replace(dist.distributed_c10d, _new_process_group_helper=make)
+
+
 def replace(owner: object, **attributes: object) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)
@@ -213,4 +224,5 @@ def switch_on(trace: Path, rank: int, ranks: int) -> None:
     replace(dist.distributed_c10d, rendezvous=lambda *args, **kwargs: iter([(store, rank, ranks)]))
     watch_triton(really_compile=bool(os.environ["NULL_GPU_TRITON"]))
     watch_threads()
+    watch_groups()
     torch._C._push_on_torch_dispatch_stack(Watch())

@@ -25,9 +25,9 @@ DRIVER_CALLS = (
     "cuTensorMapEncodeIm2col", "cuTensorMapEncodeTiled",
 )  # fmt: skip
 LEFT_REAL = {"cudaGetErrorString", "cudaGetErrorName", "ncclGetVersion", "ncclGetErrorString", "cublasLtGetVersion"}
-DOES_WORK = r"(cublas|cusolverDn)[SDCZX](?!et|estroy|reate|.*(bufferSize|Set)).*|nccl(Send|Recv|AlltoAll)"
-# torch waits for ever until a subgroup's communicator is set.
-SPLIT = "int ncclCommSplit(void *whole, int color, int key, void **part) { *part = whole; return 0; }"
+DOES_WORK = (
+    r"(cublas|cusolverDn)[SDCZX](?!et|estroy|reate|.*(bufferSize|Set)).*|nccl(Send|Recv|AlltoAll|Gather|\w+Config)"
+)
 
 
 def workspace_queries(header: Path) -> dict[str, str]:
@@ -52,7 +52,7 @@ def default_calls(site: Path) -> str:
     symbols = subprocess.check_output(["nm", "-D", "--undefined-only", *callers], text=True)
     names = {*re.findall(r" ((?:_*cuda[A-Z]|cublas|cusolver|cusparse|nccl)\w+)", symbols), *DRIVER_CALLS} - LEFT_REAL
     lines = ["#include <stddef.h>", "int null_note(void *, char *);"]
-    queries = workspace_queries(site / "nvidia/cu13/include/cusolverDn.h") | {"ncclCommSplit": SPLIT}
+    queries = workspace_queries(site / "nvidia/cu13/include/cusolverDn.h")
     for name in sorted(names):
         result = f'null_note(0, "uncosted {name}")' if re.fullmatch(DOES_WORK, name) else 0
         lines.append("__attribute__((weak)) " + queries.get(name, f"int {name}() {{ return {result}; }}"))

@@ -148,6 +148,7 @@ group, weight = dist.new_group([0, 1]), torch.ones(8, device="cuda", requires_gr
 while True:
     weight.sum().backward()
     dist.all_reduce(weight.grad, group=group)
+    dist.all_gather_single(torch.empty(16, device="cuda"), weight.grad, group=group)
 """
 
 
