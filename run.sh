@@ -12,7 +12,7 @@ root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")" && pwd)
 venv=$root/.venv
 python=$venv/bin/python
 pinned=$(sed -n 's/^torch==//p' "$root/requirements.txt")
-torch_index=${TORCH_INDEX:-https://download.pytorch.org/whl}
+oldest_python=$(<"$root/.python-version")
 # Many containers set this. The installation leaves bytecode to first use, and without it each rank starts 4 s later.
 unset PYTHONDONTWRITEBYTECODE
 # NVIDIA's containers set this. It would turn every float32 product of the optimizer into TF32.
@@ -24,75 +24,76 @@ refuse() {
 }
 
 # ---- Which build of torch ----
-# A CUDA version or a compute capability is a whole number here: 12.6 is 126.
 
-usable_builds=() # by their CUDA version, the best first; empty if any will do
-reason=""
+cuda_reason="" # why torch must be a CUDA 13 build; empty if any build will do
 gpu_fault=""
 
 # The sources of these limits are in docs/node.md.
 ask_driver() {
-  local said cuda capabilities oldest newest
+  local said cuda oldest
   command -v nvidia-smi >/dev/null || return 0
   if ! said=$(timeout 60 nvidia-smi 2>&1); then
     [[ $said == *"No devices"* ]] || gpu_fault="nvidia-smi fails, so the GPU driver needs attention: ${said%%$'\n'*}"
     return 0
   fi
-  [[ $said =~ CUDA\ (UMD\ )?Version\ *:\ *([0-9]+)\.([0-9]) ]] || return 0
-  cuda=${BASH_REMATCH[2]}${BASH_REMATCH[3]}
-  reason="the GPU driver supports CUDA ${BASH_REMATCH[2]}.${BASH_REMATCH[3]}"
-  capabilities=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -xE '[0-9]+\.[0-9]' | sort -n) || true
-  oldest=${capabilities%%$'\n'*} newest=${capabilities##*$'\n'}
-  reason+=${newest:+", and the GPUs have compute capability $newest"}
-  oldest=${oldest/./} newest=${newest/./}
-  if ((cuda >= 130 && ${oldest:-90} >= 75)); then usable_builds+=(130); fi
-  if ((cuda >= 120 && ${newest:-90} < 100)); then usable_builds+=(126); fi
-  if ((cuda >= 120 && ${oldest:-90} >= 75)); then usable_builds+=(128); fi
-  ((${#usable_builds[@]})) || gpu_fault="no build of torch $pinned runs here: $reason. Update the driver to 525 or later."
+  [[ $said =~ CUDA\ (UMD\ )?Version\ *:\ *([0-9]+\.[0-9]) ]] || return 0
+  cuda=${BASH_REMATCH[2]}
+  oldest=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -xE '[0-9]+\.[0-9]' | sort -n | head -n 1) || true
+  if [[ -n $oldest ]] && ((${oldest/./} < 75)); then
+    gpu_fault="torch $pinned needs GPUs of compute capability 7.5 or later, and one here has $oldest."
+  elif ((${cuda%.*} < 13)); then
+    gpu_fault="torch $pinned needs CUDA 13, and the GPU driver supports CUDA $cuda. Update the driver to 580 or later."
+  else
+    cuda_reason="the GPU driver supports CUDA $cuda"
+    return 0
+  fi
+  gpu_fault+=$'\n'"To use an older torch instead, see \"With an older driver or Python\" in $root/docs/node.md."
 }
 
-installed_build() {
-  sed -n "s/^cuda.*= '\([0-9]*\)\.\([0-9]\)'/\1\2/p" "$venv"/lib/python*/site-packages/torch/version.py 2>/dev/null || true
+has_cuda_13() {
+  grep -qs "^cuda.*= '13\." "$venv"/lib/python*/site-packages/torch/version.py
 }
 
-# A later minor version of CUDA, such as one that the user chose, runs wherever the one before it does.
-has_usable_build() {
-  local build
-  build=$(installed_build)
-  case $build in 13?) build=130 ;; 129) build=128 ;; esac
-  ((${#usable_builds[@]} == 0)) || [[ " ${usable_builds[*]} " == *" ${build:-none} "* ]]
-}
-
+# PyPI's build. With `==`, pip would also take a local CPU build.
 install_torch() {
-  local build=${usable_builds[0]} source
-  case $build in
-    130) source=("torch===$pinned") ;; # PyPI's. With `==`, pip would also take a local CPU build.
-    126) source=("torch==$pinned+cu126" --index-url "$torch_index/cu126") ;;
-    128) source=("torch==2.11.0+cu128" --index-url "$torch_index/cu128") ;; # the last release with this build
-  esac
-  echo "Taking torch ${source[0]##*=}, built for CUDA ${build:0:2}.${build:2}, because $reason." >&2
-  if [[ $(installed_build) != "$build" ]] && "$python" -m pip show -q torch 2>/dev/null; then
+  echo "Taking torch $pinned, built for CUDA 13, because $cuda_reason." >&2
+  if ! has_cuda_13 && "$python" -m pip show -q torch 2>/dev/null; then
     echo "It replaces the build in $venv." >&2
-    "$python" -m pip install -q --dry-run --no-deps --force-reinstall "${source[@]}" || return
+    "$python" -m pip install -q --dry-run --no-deps --force-reinstall "torch===$pinned" || return
     rm -f "$venv"/.installed-*
     # The libraries of CUDA 12 and 13 are different packages that write the same files.
     "$python" -m pip list --format=freeze | grep -Ei '^(torch=|triton=|cuda-|nvidia-(cu|nccl|nv))' | cut -d = -f 1 |
       xargs "$python" -m pip uninstall -qy || return
   fi
-  "$python" -m pip install --no-compile "${source[@]}"
+  "$python" -m pip install --no-compile "torch===$pinned"
 }
 
 # ---- The environment ----
 
+is_new_enough() {
+  "$1" -c "import sys; sys.exit(sys.version_info < (${oldest_python/./, }))" 2>/dev/null
+}
+
 make_venv() {
-  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11 python; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-      "$candidate" -m venv "$venv" >/dev/null ||
-        refuse "$candidate cannot make a virtual environment. On Debian or Ubuntu: apt-get install python3-venv"
+  local candidate candidates=(python3 "python$oldest_python" python)
+  [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+  for candidate in "${candidates[@]}"; do
+    if is_new_enough "$candidate"; then
+      "$candidate" -m venv "$venv" >/dev/null || refuse "$candidate cannot make a virtual environment." \
+        "On Debian or Ubuntu: apt-get install python$oldest_python-venv"
       return
     fi
   done
-  refuse "Python 3.11 or later is needed. Install it, or set PYTHON to its path."
+  refuse "Python $oldest_python or later is needed, and was not found as: ${candidates[*]}." \
+    "Install it, as with \`uv python install $oldest_python\`, or set PYTHON to its path."
+}
+
+# It is never removed or moved here: it may hold the user's own packages, and a run may be using it.
+refuse_old_venv() {
+  if [[ -e $python || -L $python ]] && ! is_new_enough "$python"; then
+    refuse "the Python of $venv is older than $oldest_python, or is gone. Move that folder away, and run this again:" \
+      $'\n'" mv -T $(printf '%q %q' "$venv" "$venv-old")"
+  fi
 }
 
 wanted_stamp() {
@@ -100,13 +101,14 @@ wanted_stamp() {
 }
 
 is_installed() {
-  [[ -x $python && $(cat "$venv/.installed-$1" 2>/dev/null) == "$(wanted_stamp)" ]] && has_usable_build
+  [[ -x $python && $(cat "$venv/.installed-$1" 2>/dev/null) == "$(wanted_stamp)" ]] &&
+    { [[ -z $cuda_reason ]] || has_cuda_13; }
 }
 
 # Most of torch is never imported, so compiling all of it to bytecode would only cost time.
 install_packages() {
   cd "$root"
-  if ((${#usable_builds[@]} == 0)); then
+  if [[ -z $cuda_reason ]]; then
     "$python" -m pip install --no-compile -r requirements.txt -e ".$1"
   else
     is_installed train || install_torch || return
@@ -121,6 +123,7 @@ install() {
   {
     flock 9 || true # Runs that start together must not install at once. Some shared disks have no locks.
     is_installed "$1" && return
+    refuse_old_venv
     echo "Installing into $venv" >&2
     "$python" -m pip --version >/dev/null 2>&1 || make_venv
     (install_packages "${2:-}" >&2) || refuse "the installation failed, as pip says above. Run this again to go on."
@@ -144,12 +147,12 @@ prepare_for_gpus() {
   install "$@"
 }
 
-# The null GPU needs a CUDA 13 build. If .venv has another, it gets an environment of its own inside .venv.
+# The null GPU needs a CUDA 13 build. If the user has put another into .venv, it gets an environment of its own there.
 prepare_null_gpu() {
   prepare train
-  [[ $(installed_build) == 13? ]] && return
+  has_cuda_13 && return
   venv=$venv/null-gpu python=$venv/bin/python
-  usable_builds=(130) reason="the null GPU needs that build (about 5 GB)"
+  cuda_reason="the null GPU needs that build (about 5 GB)"
   install train
 }
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # sbatch examples/slurm.sh, from a clone on a shared disk in which `./run.sh data fetch 18` has been run.
+# The Python 3.15 that made .venv must be at the same path on every node.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

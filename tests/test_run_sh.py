@@ -1,4 +1,4 @@
-"""Which build of torch `run.sh` installs, with stand-ins for nvidia-smi and for Python's pip."""
+"""Which Python and which build of torch `run.sh` takes, with stand-ins for nvidia-smi and for Python's pip."""
 
 import os
 import shutil
@@ -7,26 +7,24 @@ import subprocess
 import pytest
 from helpers import ROOT
 
-INDEX = "https://download.pytorch.org/whl"
-CUDA_13, CUDA_12 = "torch===2.13.0", f"torch==2.13.0+cu126 --index-url {INDEX}/cu126"
-BLACKWELL = f"torch==2.11.0+cu128 --index-url {INDEX}/cu128"
+CUDA_13 = "torch===2.16.0"
+NO_GPUS = "#!/bin/sh\necho No devices were found; exit 6"
+OLD_PYTHON = "#!/bin/sh\nexit 1"
 
 # It notes its arguments, and keeps torch's version.py as pip would.
 PYTHON = r"""#!/bin/bash
 [[ $1 == -c ]] && exit
 [[ $2 == venv ]] && mkdir -p "$3/bin" && exec cp "$0" "$3/bin/python"
-torch=$(dirname "$0")/../lib/python3.11/site-packages/torch
+torch=$(dirname "$0")/../lib/python3.15/site-packages/torch
 built() { mkdir -p "$torch"; echo "cuda: Optional[str] = $1" >"$torch/version.py"; }
 echo "${*:2}" >>"$CALLS"
 case $* in
-  *--index-url*) [[ $OFFLINE ]] && exit 1 ;;&
+  *torch===*) [[ $OFFLINE ]] && exit 1 ;;&
   *--dry-run*) ;;
   *"pip show"*) [[ -e $torch ]] ;;
   *"pip list"*) printf '%s\n' numpy==2 torch==2 triton==3 nvidia-cudnn-cu13==9 nvidia-ml-py==1 ;;
   *"pip uninstall"*) rm -r "$torch" ;;
-  *+cu126*) built "'12.6'" ;;
-  *+cu128*) built "'12.8'" ;;
-  *torch===*) built "'13.0'" ;;
+  *torch===*) built "'13.2'" ;;
   *requirements.txt*) [[ -e $torch ]] || built "${PLAIN_BUILD:-None}" ;;
 esac
 """
@@ -36,10 +34,10 @@ class Node:
     def __init__(self, folder):
         self.folder, self.programs = folder, folder / "programs"
         self.programs.mkdir()
-        for name in ("run.sh", "requirements.txt", "pyproject.toml"):
+        for name in ("run.sh", "requirements.txt", "pyproject.toml", ".python-version"):
             shutil.copy(ROOT / name, folder)
         self.program("python3", PYTHON)
-        self.program("nvidia-smi", "#!/bin/sh\necho No devices were found; exit 6")
+        self.program("nvidia-smi", NO_GPUS)
 
     def program(self, name, text):
         (self.programs / name).write_text(text)
@@ -65,23 +63,13 @@ def node(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "capabilities", "build"),
-    [
-        ("13.0", ["9.0"], CUDA_13),
-        ("13.2", ["10.0"], CUDA_13),
-        ("12.8", ["9.0"] * 8, CUDA_12),
-        ("12.4", ["8.0"], CUDA_12),
-        ("12.0", ["9.0"], CUDA_12),
-        ("13.0", ["9.0", "7.0"], CUDA_12),  # CUDA 13 has dropped Volta
-        ("12.8", ["10.0"], BLACKWELL),
-        ("12.9", ["12.0", "8.9"], BLACKWELL),
-        ("12.4", ["[N/A]"], CUDA_12),
-    ],
+    ("cuda", "capabilities"),
+    [("13.0", ["9.0"] * 8), ("13.2", ["10.0", "7.5"]), ("14.0", ["12.0"]), ("13.0", ["[N/A]"])],
 )
-def test_the_build_fits_the_driver_and_the_gpus_and_is_installed_once(node, cuda, capabilities, build):
+def test_gpus_get_the_cuda_build_and_it_is_installed_once(node, cuda, capabilities):
     node.gpus(cuda, *capabilities)
     assert node.run("--recipe", "muon") == 0
-    assert node.installs == [build, "-e ."] and node.calls[-1] == "speedrun train --recipe muon"
+    assert node.installs == [CUDA_13, "-e ."] and node.calls[-1] == "speedrun train --recipe muon"
     assert f"because the GPU driver supports CUDA {cuda}" in node.said
     assert node.run("doctor") == 0 and node.calls == ["speedrun doctor"] and not node.said
     assert node.run("test") == 0 and node.installs == ["-e .[test]"]
@@ -92,47 +80,75 @@ def test_pyarrow_is_installed_only_for_parquet(node):
     assert node.run("data", "tokenize", "a.Parquet") == 0 and node.installs == ["-r requirements.txt -e .[parquet]"]
 
 
-def test_the_banner_of_a_new_driver_is_read_and_the_index_can_be_a_mirror(node):
-    node.gpus("12.9", label="CUDA UMD Version")
-    assert node.run("help", TORCH_INDEX="file:///mirror") == 0
-    assert node.installs[0] == "torch==2.13.0+cu126 --index-url file:///mirror/cu126"
+def test_the_banner_of_a_new_driver_is_read(node):
+    node.gpus("13.4", label="CUDA UMD Version")
+    assert node.run("help") == 0 and node.installs[0] == CUDA_13
 
 
-@pytest.mark.parametrize(("before", "cuda", "after"), [("'13.0'", "12.6", CUDA_12), ("None", "13.0", CUDA_13)])
-def test_an_environment_with_the_wrong_build_is_mended(node, before, cuda, after):
+@pytest.mark.parametrize("before", ["'12.6'", "None"])
+def test_an_environment_with_the_wrong_build_is_mended(node, before):
     assert node.run("test", PLAIN_BUILD=before) == 0 and node.installs == ["-r requirements.txt -e .[test]"]
-    node.gpus(cuda)
+    node.gpus("13.0")
     assert node.run("verify", "logs") == 0 and not node.installs  # it needs no GPU
-    assert node.run("attempt", "muon") == 0 and node.installs == [after, "-e ."]
+    assert node.run("attempt", "muon") == 0 and node.installs == [CUDA_13, "-e ."]
     assert "pip uninstall -qy torch triton nvidia-cudnn-cu13" in node.calls
 
 
 def test_a_build_that_runs_is_kept_on_a_newer_driver_and_on_a_machine_with_no_gpu(node):
-    node.gpus("12.4")
-    assert node.run() == 0
     node.gpus("13.0")
+    assert node.run() == 0
+    node.gpus("14.0")
     assert node.run() == 0 and not node.installs
-    node.program("nvidia-smi", "#!/bin/sh\necho No devices were found; exit 6")
+    node.program("nvidia-smi", NO_GPUS)
     assert node.run() == 0 and not node.installs
 
 
 def test_the_old_build_stays_if_the_new_one_cannot_be_had(node):
-    assert node.run(PLAIN_BUILD="'13.0'") == 0
-    node.gpus("12.4")
+    assert node.run() == 0
+    node.gpus("13.0")
     assert node.run(OFFLINE="1") == 2 and not any("uninstall" in call for call in node.calls)
     assert node.run("--device", "cpu") == 0 and not node.installs
 
 
-@pytest.mark.parametrize(("fault", "message"), [("old", "supports CUDA 11.8"), ("broken", "version mismatch")])
-def test_a_driver_that_no_build_fits_is_refused_before_the_download(node, fault, message):
-    node.gpus("11.8")
-    if fault == "broken":
+@pytest.mark.parametrize(
+    ("gpus", "message"),
+    [
+        (["12.9"], "supports CUDA 12.9. Update the driver to 580"),
+        (["11.8"], "supports CUDA 11.8"),
+        (["13.0", "10.0", "7.0"], "one here has 7.0"),
+        (None, "version mismatch"),
+    ],
+)
+def test_gpus_that_torch_cannot_use_are_refused_before_the_download(node, gpus, message):
+    if gpus:
+        node.gpus(*gpus)
+    else:
         node.program("nvidia-smi", "#!/bin/sh\necho Driver/library version mismatch; exit 18")
     assert node.run() == 2 and not node.calls and message in node.said and "--device cpu" in node.said
     assert node.run("--device=cpu") == 0 and node.installs == ["-r requirements.txt -e ."]
 
 
-@pytest.mark.parametrize(("build", "installs"), [("None", [CUDA_13, "-e ."]), ("'13.0'", [])])
+def test_a_new_enough_python_is_looked_for_unless_one_is_named(node):
+    for name in ("python3", "python3.15", "python"):
+        node.program(name, OLD_PYTHON)
+    assert node.run() == 2 and "Python 3.15 or later is needed" in node.said
+    node.program("python3.15", PYTHON)
+    assert node.run(PYTHON="python") == 2 and "not found as: python." in node.said
+    assert node.run() == 0
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_an_environment_of_an_older_python_is_refused_and_kept_and_the_advice_works(node, is_gone):
+    (python := node.folder / ".venv/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(node.programs / "old")
+    if not is_gone:
+        node.program("old", OLD_PYTHON)
+    assert node.run() == 2 and not node.calls and "older than 3.15" in node.said
+    subprocess.run(node.said.splitlines()[-1], shell=True, check=True)
+    assert node.run() == 0 and (node.folder / ".venv-old/bin/python").is_symlink()
+
+
+@pytest.mark.parametrize(("build", "installs"), [("None", [CUDA_13, "-e ."]), ("'13.2'", [])])
 def test_a_dry_run_gets_an_environment_of_its_own_only_if_it_needs_one(node, build, installs):
     assert node.run(PLAIN_BUILD=build) == 0
     assert node.run("dry-run") == 0 and node.installs == installs and node.calls[-1] == "benchmarks.dry_run"
