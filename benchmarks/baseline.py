@@ -61,6 +61,7 @@ class Baseline:
     def update(self) -> None:
         if dist.is_initialized():
             for weight in self.weights.values():
+                assert weight.grad is not None
                 dist.all_reduce(weight.grad)
         self.optimizer.step()
         self.model.zero_grad()

@@ -60,6 +60,8 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten.geqrf.default:  # which has no meta form
             return torch.empty_like(args[0]), torch.empty_like(args[0][..., 0])
+        if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return True  # a decomposition asks whether its result is finite
         result = run_on_meta(operation, args, kwargs := kwargs or {})
         if operation.namespace == "c10d":
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]

@@ -62,6 +62,7 @@ def hub(tmp_path):
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_ETAG_TIMEOUT": "10",  # the client's default, whatever the machine has set
             "TIKTOKEN_CACHE_DIR": "",
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -148,7 +148,8 @@ def be_rank(rank, target, folder, arguments, outputs, env):
 class InOrder(dist.ProcessGroupGloo):
     """One worker thread, in order as NCCL is. Two assign one string with no lock, which can corrupt the heap."""
 
-    def __init__(self, store, rank, size, timeout):
+    def __init__(self, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure
         options = self._Options()
         options._devices, options._threads, options._timeout = [self.create_default_device()], 1, timeout
         super().__init__(store, rank, size, options)

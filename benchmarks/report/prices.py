@@ -69,10 +69,10 @@ def solvers(width: int) -> Iterator[Sample]:
         yield Sample("solver", "trsm", sizes, partial(torch.linalg.solve_triangular, factor, z, upper=False))
 
 
-def attend_and_backpropagate(backend: SDPBackend, *qkv: Tensor) -> None:
+def attend_and_backpropagate(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> None:
     with sdpa_kernel(backend):
-        mixed = F.scaled_dot_product_attention(*qkv, is_causal=True)
-    torch.autograd.grad(mixed, qkv, mixed)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.autograd.grad(mixed, (q, k, v), mixed)
 
 
 def attentions(sequences: int, length: int, heads: int, head_dim: int) -> Iterator[Sample]:

@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec
 from pathlib import Path
 from traceback import walk_tb
 from types import ModuleType
@@ -81,6 +83,11 @@ def neighbours_of(path: Path) -> Iterator[None]:
             del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
 
 
+def empty_module(name: str, file_name: str) -> ModuleType:
+    """With a loader, which Python asks for the lines of a traceback."""
+    return module_from_spec(ModuleSpec(name, SourceFileLoader(name, file_name)))
+
+
 def load_recipe_file(path: Path) -> Recipe:
     if not path.is_file():
         raise RecipeError(f"the recipe file {path} does not exist")
@@ -88,7 +95,7 @@ def load_recipe_file(path: Path) -> Recipe:
     name, source = recipe_module_name(path), path.read_bytes()
     if getattr(sys.modules.get(name), "__source__", None) == source:
         return sys.modules[name].RECIPE
-    sys.modules[name] = module = ModuleType(name)
+    sys.modules[name] = module = empty_module(name, str(path))
     module.__file__ = str(path)
     try:
         with neighbours_of(path), seeded(0):  # so that all ranks load the same settings, even drawn ones

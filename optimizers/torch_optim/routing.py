@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from optimizers.stage import RecipeError
 
-Routes: TypeAlias = Mapping[str, str | Mapping[str, Any]]
+type Routes = Mapping[str, str | Mapping[str, Any]]
 
 LAYOUTS = ("conv", "stack")
 SHAPE_KEYS = ("layout", "transposed", "split")

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from optimizers import RecipeError, ShardedOptimizer, load_recipe
 from optimizers.checks import check_fit, check_start, trial_device
 from optimizers.inits import generator_states, seeded
+from optimizers.recipes import empty_module
 from optimizers.settings import list_entries, with_changes
 from speedrun.bundle.modules import is_installed
 from speedrun.bundle.recipe_file import noting_variables
@@ -71,7 +71,7 @@ class LoadedScript:
 
     def __init__(self, text: str, file_name: str = "the run's script", name: str = SCRIPT_MODULE) -> None:
         # Dataclasses and torch.compile look up a definition's module by its name.
-        sys.modules[name] = module = ModuleType(name)
+        sys.modules[name] = module = empty_module(name, file_name)
         self.definitions = vars(module)
         exec(compile(text, file_name, "exec", dont_inherit=True), self.definitions)
 

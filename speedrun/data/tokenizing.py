@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +19,7 @@ from speedrun.data.shards import VOCABULARIES, ShardFolder, Tokens, list_shards,
 from speedrun.errors import Refusal
 from speedrun.presets import BENCHMARK, PRESETS
 
-Encoder: TypeAlias = Callable[[str], np.ndarray]
+type Encoder = Callable[[str], np.ndarray]
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 JOB_CHARACTERS = 2**18
@@ -98,7 +98,7 @@ def write_with_held_out_end(chunks: Iterable[Tokens], folder: ShardFolder, end_o
     # Go back to the start of the document, if that at most doubles the share.
     starts = np.flatnonzero(tokens[cut - wanted : cut + 1] == end_of_text)
     if len(starts):
-        cut += starts[-1] - wanted
+        cut += int(starts[-1]) - wanted
     folder.append("train", tokens[:cut])
     folder.append("val", tokens[cut:])
 
