@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from speedrun.presets import BENCHMARK, PRESETS
 from speedrun.run.config import Config
 from speedrun.run.machine import choose_attention
 
-type MicroBatches = list[tuple[Tensor, Tensor]]
+MicroBatches: TypeAlias = list[tuple[Tensor, Tensor]]
 
 BASELINE_RECIPES = ("muon", "contra-soft", "soap-muon", "frontier")
 VOCABULARY = {BENCHMARK: 50304, "small": 50304, "tiny": 320, "toy": 64}
@@ -80,4 +80,4 @@ def baseline_for(config: Config, device: torch.device) -> Baseline:
     return Baseline(config.recipe_name, model, config.head_dim, config.bf16, config.compiled)
 
 
-type Contender = Ours | Baseline
+Contender: TypeAlias = Ours | Baseline

@@ -46,7 +46,7 @@ FIRST_PARTS = (
     "train-contra-soft", "update-contra-soft", "time-contra-soft", "train-newton", "time-newton",
     "train-soap-muon", "update-soap-muon", "time-soap-muon",
     "train-frontier", "update-frontier", "time-frontier-late", "time-frontier", "classes",
-    "roots", "train-toner", "train-soap-toner",
+    "roots", "train-toner", "train-soap-toner", "prices",
 )  # fmt: skip
 
 
@@ -66,7 +66,7 @@ def list_parts() -> dict[str, Callable[[Bench], Iterator[str]]]:
     parts |= {f"train-{name}": partial(check_training, recipe=name) for name in RECIPE_NAMES}
     parts |= {f"update-{name}": partial(check_update, recipe=name) for name in BASELINE_RECIPES}
     parts |= {f"time-{name}": partial(time_recipe, name=name) for name in TIMED}
-    parts |= {f"rank-{name}": partial(time_ranks, recipe=name) for name in RECIPE_NAMES}
+    parts |= {f"rank-{name}": partial(time_ranks, recipe=name) for name in (*BASELINE_RECIPES, "soap-toner")}
     return {name: parts[name] for name in FIRST_PARTS} | parts
 
 

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from torch import Tensor
 from optimizers.late_read import LateRead
 from optimizers.stage import RecipeError
 
-type Pending = Callable[[], Tensor]  # waits for a collective, and gives its result
+Pending: TypeAlias = Callable[[], Tensor]  # waits for a collective, and gives its result
 
 NO_GRAD = -1.0  # stands for the norm of a missing gradient
 

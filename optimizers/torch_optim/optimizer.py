@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ from optimizers.torch_optim.routing import (
 )
 from optimizers.torch_optim.stacks import SAVED_AS, ParamInfo, ParamStack, StackKey, StackRunner
 
-type Parameters = nn.Module | Iterable[Any]
+Parameters: TypeAlias = nn.Module | Iterable[Any]
 
 
 @dataclass

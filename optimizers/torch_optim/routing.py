@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from optimizers.stage import RecipeError
 
-type Routes = Mapping[str, str | Mapping[str, Any]]
+Routes: TypeAlias = Mapping[str, str | Mapping[str, Any]]
 
 LAYOUTS = ("conv", "stack")
 SHAPE_KEYS = ("layout", "transposed", "split")

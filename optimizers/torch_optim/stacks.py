@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -188,7 +188,7 @@ def split_into_rounds(stacks: list[ParamStack]) -> Iterator[list[ParamStack]]:
         yield stacks[start : start + size]
 
 
-type Masks = Mapping[ParamStack, Tensor | None]  # which parameters of each stack are live; None means all
+Masks: TypeAlias = Mapping[ParamStack, Tensor | None]  # which parameters of each stack are live; None means all
 
 
 class StackRunner:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from speedrun import ROOT
 from speedrun.bundle.syntax import Text, bound_by, in_one_scope, last_line, mentions
@@ -138,7 +138,7 @@ class Imported:
     name: str
 
 
-Symbol = Defined | Imported
+Symbol: TypeAlias = Defined | Imported
 
 
 class Library:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +19,7 @@ from speedrun.data.shards import VOCABULARIES, ShardFolder, Tokens, list_shards,
 from speedrun.errors import Refusal
 from speedrun.presets import BENCHMARK, PRESETS
 
-type Encoder = Callable[[str], np.ndarray]
+Encoder: TypeAlias = Callable[[str], np.ndarray]
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 JOB_CHARACTERS = 2**18

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import asdict, dataclass, field
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from speedrun.data.shards import FINEWEB_FOLDER
 from speedrun.disk import text_checksum, write_whole
@@ -17,7 +17,7 @@ from speedrun.logs.result import MANIFEST, WORK_FOLDER, Evidence, gather, some_o
 ATTEMPT_FORMAT = 4
 SCRIPT, DIFFERENCE, RECIPE_FOLDER = "train_gpt.py", "baseline.diff", "recipe"
 
-type Outcome = Literal["finished", "diverged", "crashed"]
+Outcome: TypeAlias = Literal["finished", "diverged", "crashed"]
 
 
 def slug(text: str) -> str:

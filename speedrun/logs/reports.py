@@ -2,14 +2,14 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 from speedrun.errors import Refusal
 from speedrun.logs import rules
 from speedrun.logs.reading import Run
 from speedrun.logs.result import Result, mean_seconds
 
-type Report = dict[str, Any]
+Report: TypeAlias = dict[str, Any]
 
 # Losses mean the same only if these do.
 TASK_SETTINGS = ("preset", "vocab_size", "val_tokens")

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import getenv
 from pathlib import Path
+from typing import TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,10 +29,11 @@ from speedrun.run.options import trainer_parser
 from speedrun.run.preflight import check_supervision, config_here
 from speedrun.run.supervisor import Supervisor
 
-type Trainer = Callable[[Config, torch.device, Monitor], None]
+Trainer: TypeAlias = Callable[[Config, torch.device, Monitor], None]
+Result = TypeVar("Result")
 
 
-def from_first_rank[Result](work: Callable[[], Result]) -> Result:
+def from_first_rank(work: Callable[[], Result]) -> Result:
     """Rank 0 does the work. All get its result, or its refusal."""
     outcome: list = [None, None]
     if rank() == 0:

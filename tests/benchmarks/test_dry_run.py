@@ -14,6 +14,7 @@ EXPECTED = {
     "frontier": (8, [EIGH, CHOLESKY, ("main", "eigendecompose")]),
     "contra-soft": (3, [EIGH, CHOLESKY]),
     "soap-muon": (3, [EIGH, CHOLESKY]),
+    "soap-toner": (3, [EIGH, CHOLESKY, ("main", "LateRead.tolist")]),
     "newton": (2, [("main", "Newton.absorb")]),
 }
 QUICK = ["--preset=tiny", "--steps=30", "--no-triton"]
@@ -64,9 +65,16 @@ def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe):
     assert report["attention"] == "cuDNN" and attention_of(report) == ["cudnn"]
     parts = report["estimated"]["parts"]
     assert not [name for name in parts if "uncosted" in name]
-    assert [name for name in parts if "tf32" in name] == ["optimizer: product tf32"] * (recipe == "frontier")
+    has_tf32 = recipe in ("frontier", "soap-toner")
+    assert [name for name in parts if "tf32" in name] == ["optimizer: product tf32"] * has_tf32
     # 6 FLOPs for each weight and token: the simulation has seen every product of the model.
     assert parts["model: product bf16"]["tflop"] == pytest.approx(6 * 768 * (144 * 768 + 50304) * 65536e-12, rel=0.01)
+
+
+@pytest.mark.parametrize("recipe", ["muloco", "muown", "dynmuon", "kl-soap", "shampoo"])
+def test_other_families_of_stages_compile_nothing_late(dry_run, recipe):
+    report, said = dry_run("--recipe", recipe, *QUICK, "--rank=0")
+    assert not report["faults"] and report["graphs"], said
 
 
 def test_a_wait_in_an_ordinary_step_is_found(dry_run, tmp_path):
@@ -168,7 +176,10 @@ def test_the_compiler_does_not_advise_tf32(dry_run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "parts",
-    [["uncompiled", "cudnn", "waits", "model", "train-muon", "time-muon", "profile"], ["train-newton", "time-newton"]],
+    [
+        ["uncompiled", "cudnn", "waits", "model", "train-muon", "time-muon", "profile"],
+        ["train-newton", "time-newton", "roots", "prices", "rank-muon"],
+    ],
 )
 def test_the_parts_of_the_gpu_report_run(tmp_path, parts):
     command = [ROOT / "run.sh", "gpu-report", "--null-gpu", "--out", tmp_path, "--only", *parts]

@@ -16,6 +16,7 @@ def trained(recipe, steps, length=None, at_once=True, **options):
     model = toy_model(recipe, num_layers=1)
     optimizer = build_optimizer(recipe, model, length or steps, **options)
     optimizer.refreshes_at_once = at_once
+    optimizer.thread.submit(torch.set_num_threads, 1)  # MKL has this number for each thread, and rounding depends on it
     for step in range(steps):
         synthetic_step(model, optimizer, step)
     return model, optimizer
