@@ -29,7 +29,7 @@ MOST_CPU_RANKS = 2
 # By default glibc maps each large tensor afresh, and with GPT-2's logits the page faults outweigh the arithmetic.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 CPU_HINT = "To train on the CPU anyway, pass --device cpu."
-MENDED = "in a clone, ./run.sh installs a build of torch that fits the driver"
+MENDED = "in a clone, ./run.sh installs a CUDA build of torch, which needs driver 580 or later"
 
 
 def count_listed_gpus() -> int:
