@@ -99,6 +99,8 @@ class Stage:
     draws: ClassVar[bool] = False  # it calls `step.rand_like` or `step.randn_like`
     # Settings that stay Python numbers. Each of their values is a graph of its own, made in the warm-up.
     branches_on: ClassVar[tuple[str, ...]] = ()
+    # Settings that only `evaluated` reads. A fork that changes no others costs only a validation.
+    for_validation: ClassVar[tuple[str, ...]] = ()
     # The stages whose notes or state it uses, which must come before it; and those that must come after, to use its.
     needs: ClassVar[tuple[type["Stage"], ...]] = ()
     feeds: ClassVar[tuple[type["Stage"], ...]] = ()

@@ -122,6 +122,7 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     add("recipes", nargs="+", metavar="RECIPE", help="or 'RECIPE KEY=VALUE …'; the first is the baseline")
     add("--grid", action="append", default=[], metavar="KEY=A,B,…", help="an axis of the grid; also KEY*=A,B,…")
     add("--ablate", nargs="*", metavar="STAGE", help="leave out each in turn; default: the hidden matrices' stages")
+    add("--fork-at", type=positive_int, metavar="STEP", help="start every variant from the baseline's run at this step")
     add("--json", action="store_true")
     add_attempt_options(sweep, seeds_required=True)
 

@@ -1,6 +1,7 @@
 """The two models, and the sizes of a model, a batch and a validation."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from speedrun.errors import Refusal
@@ -46,6 +47,41 @@ PRESETS = {
         steps=300, val_tokens=32_768, val_every=50, val_every_late=25,
     ),
 }  # fmt: skip
+
+
+# The field of a preset that each option sets.
+SIZE_OPTIONS = {
+    "layers": "num_layers", "width": "model_dim", "head_dim": "head_dim", "seq_len": "seq_len",
+    "batch": "batch_sequences", "val_every": "val_every",
+}  # fmt: skip
+MOST_LAYERS, MOST_HIDDEN_WEIGHTS, MOST_BATCH_TOKENS = 256, 2 * 10**9, 2**23
+
+
+def resized(preset: Preset, options: Mapping[str, Any]) -> Preset:
+    """With the sizes that the options give. Validation takes whole batches."""
+    given = {field: options[option] for option, field in SIZE_OPTIONS.items() if options.get(option)}
+    if "val_every" in given:
+        given["val_every_late"] = given["val_every"]
+    new = replace(preset, **given)
+    if new.head_dim % 4:
+        raise Refusal(f"--head-dim must be a multiple of 4, not {new.head_dim}.")
+    if new.model_dim % new.head_dim:
+        raise Refusal(
+            f"heads of {new.head_dim} do not divide a width of {new.model_dim}. Change --width or --head-dim."
+        )
+    if new.num_layers > MOST_LAYERS or 12 * new.num_layers * new.model_dim**2 > MOST_HIDDEN_WEIGHTS:
+        raise Refusal(
+            f"a model may have up to {MOST_LAYERS} layers and {MOST_HIDDEN_WEIGHTS:,} hidden weights. "
+            "Lower --layers or --width."
+        )
+    if new.batch_tokens > MOST_BATCH_TOKENS:
+        raise Refusal(
+            f"a batch may have up to {MOST_BATCH_TOKENS:,} tokens, not {new.batch_tokens:,}. "
+            "--batch counts sequences. Lower it, or --seq-len."
+        )
+    val_tokens = max(1, preset.val_tokens // new.batch_tokens) * new.batch_tokens
+    micro_batch = max(1, preset.micro_batch * preset.seq_len // new.seq_len)
+    return replace(new, val_tokens=val_tokens, micro_batch=micro_batch)
 
 
 class Architecture(NamedTuple):

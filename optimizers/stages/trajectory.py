@@ -4,6 +4,7 @@ A shift serves the next gradient, so its schedule starts one step before the fir
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -75,6 +76,7 @@ class TailAverage(Stage):
     during: Setting = 1
 
     rowwise = True
+    for_validation: ClassVar = ("blend",)
 
     def __post_init__(self) -> None:
         if isinstance(self.rate, int | float) and not 0 <= self.rate <= 1:

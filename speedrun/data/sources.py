@@ -26,7 +26,8 @@ from speedrun.data.shards import (
     read_vocabulary,
 )
 from speedrun.errors import Refusal
-from speedrun.presets import BENCHMARK, PRESETS, Preset
+from speedrun.logs.rules import BENCHMARK_SIZES, wrong_sizes
+from speedrun.presets import Preset
 
 PYTHON_TEXT = ("*.py", "pydoc_data/topics.py", "asyncio/*.py", "email/*.py", "logging/*.py", "unittest/*.py")
 PASSAGE_LINES = 8
@@ -138,7 +139,8 @@ def shards_needed(shards: list[Tokens], steps: int, preset: Preset, name: str, h
 
 def validation_tokens(shard: Tokens, preset: Preset, name: object) -> int:
     """The benchmark needs all of its validation tokens; another preset takes the whole batches that there are."""
-    least = preset.val_tokens if preset == PRESETS[BENCHMARK] else preset.batch_tokens
+    is_benchmark = not wrong_sizes(BENCHMARK_SIZES | vars(preset))
+    least = preset.val_tokens if is_benchmark else preset.batch_tokens
     if len(shard) <= least:
         raise Refusal(
             f"too little validation data: {name} holds {len(shard)} tokens and this preset needs {least + 1}."

@@ -43,6 +43,16 @@ class Reproduction:
     allows_differences: bool = False  # from the published settings
 
 
+@dataclass(kw_only=True)
+class Branch:
+    """Each seed starts from the checkpoint that another attempt keeps of that seed."""
+
+    trunk: str  # the name of that attempt's folder, which is beside this one's
+    fingerprint: str  # of its script
+    step: int
+    only_validates: bool = False  # at that step, and ends there
+
+
 @dataclass(kw_only=True, eq=False)
 class Attempt:
     folder: Path
@@ -70,6 +80,9 @@ class Attempt:
     # Format 3 lacks the rest.
     scored_field: str = "val_loss"
     reproduction: Reproduction | None = None  # its steps and scored step may be 0 until a run has shown them
+    batch_sequences: int = 0  # 0 for the preset's
+    kept_steps: list[int] = field(default_factory=list)  # at which each seed keeps a checkpoint
+    branch: Branch | None = None
 
     @staticmethod
     def open(folder: Path) -> "Attempt":
@@ -85,6 +98,8 @@ class Attempt:
                 saved[key] = {int(seed): value for seed, value in saved[key].items()}
             if saved.get("reproduction"):
                 saved["reproduction"] = Reproduction(**saved["reproduction"])
+            if saved.get("branch"):
+                saved["branch"] = Branch(**saved["branch"])
             this = Attempt(folder=folder, **saved | {"ranks": int(saved["ranks"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Refusal(f"{path} is not as `speedrun attempt` wrote it ({error!r}).") from None
@@ -121,6 +136,21 @@ class Attempt:
 
     def checkpoint_folder(self, seed: int) -> Path:
         return self.work_folder / f"seed-{seed}-checkpoint"
+
+    def kept_checkpoint(self, seed: int, step: int) -> Path:
+        return self.work_folder / f"seed-{seed}-kept-step-{step:06d}.pt"
+
+    @property
+    def trunk_folder(self) -> Path | None:
+        return self.branch and self.folder.resolve().with_name(self.branch.trunk)
+
+    @property
+    def last_step(self) -> int:
+        return self.branch.step if self.branch and self.branch.only_validates else self.steps
+
+    def forked_checkpoint(self, seed: int) -> Path:
+        assert self.branch and self.trunk_folder
+        return self.trunk_folder / WORK_FOLDER / self.kept_checkpoint(seed, self.branch.step).name
 
     def read_script(self) -> str:
         script = (self.folder / SCRIPT).read_text("utf-8-sig")

@@ -14,6 +14,7 @@ from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.disk import locked
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt
+from speedrun.experiments.forking import plan_forks
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
 from speedrun.experiments.sweep import grid_points, rank_variants, ranking_text, read_variant, variant_folder
@@ -114,6 +115,7 @@ def ablations(recipe: Recipe, named: list[str]) -> list[tuple[str, ...]]:
 @one_examiner()
 def sweep(options: Namespace) -> int:
     points, drafts = grid_points(options.grid), dict[object, Draft]()
+    configs = []
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
         left_out = []
         if options.ablate is not None:
@@ -123,11 +125,15 @@ def sweep(options: Namespace) -> int:
             # A point of the grid that is the recipe itself needs no runs of its own.
             key = recipe, repr([(entry.key, entry.value) for entry in list_entries(config.recipe)]), config.steps
             if key not in drafts:
+                configs.append(config)
                 drafts[key] = describe(config, options.out / variant_folder(config.recipe_name), ranks_of(options))
     if len(drafts) < 2:
         raise Refusal("there is nothing to compare. Give --grid, --ablate or a second recipe.")
     if len(folders := {draft.attempt.folder for draft in drafts.values()}) < len(drafts):
         raise Refusal("two of the recipe files have one name. Rename one of them.")
+    if options.fork_at:
+        variants_planned = [(draft.attempt, config) for draft, config in zip(drafts.values(), configs, strict=True)]
+        plan_forks(variants_planned, options.fork_at, options.seeds)
     with ExitStack() as locks:
         for folder in sorted(folders):
             locks.enter_context(locked(folder, RUNNING))

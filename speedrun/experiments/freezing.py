@@ -100,6 +100,7 @@ def describe(config: Config, folder: Path, ranks: int, host: Host | None = None)
         device=config.device,
         compiled=config.compiled,
         ranks=ranks,
+        batch_sequences=config.batch_sequences,
         shards=shards,
         linked_data=linked,
         inputs={name: str(Path(name).absolute()) for name in checked.inputs},
@@ -140,6 +141,10 @@ def freeze(draft: Draft, count: int | None, first: int | None) -> Attempt:
                 f"{folder} holds an attempt with other settings or code ({earlier.recipe}, {earlier.steps} steps).\n"
                 f"Give a new --out, or go on with the frozen script: {earlier.command()}"
             )
+        if earlier.branch != attempt.branch:
+            how = f"forked after step {earlier.branch.step} from {earlier.branch.trunk}" if earlier.branch else "whole"
+            raise Refusal(f"the runs in {folder} are {how}, unlike those asked for now. Give a new --out.")
+        attempt.kept_steps = sorted({*attempt.kept_steps, *earlier.kept_steps})
         attempt.rounds, attempt.starts, attempt.outcomes = earlier.rounds, earlier.starts, earlier.outcomes
         attempt.results, attempt.checksums = earlier.results, earlier.checksums
         check_inputs(attempt)

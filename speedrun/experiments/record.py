@@ -108,6 +108,10 @@ def checked_result(attempt: Attempt, step: int | None) -> Result:
             f"{attempt.folder} is a reproduction of {attempt.recipe}, and `submit` takes only a recipe's runs.\n"
             f"To report these runs, send {attempt.folder / 'seed-*.txt'} and what `{attempt.command()}` prints."
         )
+    if attempt.branch:
+        raise Refusal(
+            f"the runs in {attempt.folder} are forks, and cannot be submitted. Run whole ones with `attempt`."
+        )
     if failed := [f"seed {seed} {outcome}" for seed, outcome in attempt.outcomes.items() if outcome != "finished"]:
         raise Refusal(f"{some_of(failed)}, and no run may be left out of a result.")
     attempt.read_script()

@@ -168,6 +168,8 @@ def plan_reproduction(options: Namespace, device: str | None = None) -> Plan:
         raise Refusal(f"{source} prints no line like `step:125/3250 val_loss:4.58616`, so its runs cannot be scored.")
     runs = find_published(options)
     reference = next((run for run in (*read_runs(source), *runs) if run.validations), None)
+    if reference and reference.is_forked:
+        raise Refusal(f"{reference.name} is of a forked run. Its script alone would start at step 0, and give another.")
     launch = plan_launch(script, options, reference)
     device = device or device_for(launch, options.device)
     launch = replace(launch, ranks=options.nproc_per_node or usual_ranks(device))

@@ -6,11 +6,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tqdm import tqdm
 
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, check_logs, ended_run, lost_seeds
+from speedrun.experiments.forking import awaits, check_trunks
 from speedrun.experiments.freezing import check_inputs
 from speedrun.experiments.tries import CRASHED, Try, try_kind
 from speedrun.logs import rules
@@ -63,7 +65,7 @@ def check_ready(attempt: Attempt) -> None:
     """What would crash every seed is refused before the first."""
     attempt.read_script()
     if not attempt.reproduction:
-        check_ranks(PRESETS[attempt.preset].batch_sequences, attempt.ranks)
+        check_ranks(attempt.batch_sequences or PRESETS[attempt.preset].batch_sequences, attempt.ranks)
     if attempt.compiled:
         check_compiler(attempt.device)
     check_inputs(attempt)
@@ -105,17 +107,27 @@ def is_hopeless(attempt: Attempt) -> bool:
     return len(attempt.outcomes) >= MOST_CRASHES and set(attempt.outcomes.values()) == {"crashed"}
 
 
+def first_step(attempt: Attempt) -> int:
+    return attempt.branch.step if attempt.branch else 0
+
+
+def steps_to_take(attempt: Attempt) -> int:
+    """At least 1: a given script's may not be known yet, and a fork may only validate."""
+    return max(1, attempt.last_step - first_step(attempt))
+
+
 class Progress:
     """A line for each run that ends and, on a terminal, a bar over the steps of all the runs."""
 
     def __init__(self, jobs: list[tuple[Attempt, int]]) -> None:
-        self.lengths = {attempt: attempt.steps or 1 for attempt, _ in jobs}  # a given script's may not be known yet
+        self.lengths = {attempt: steps_to_take(attempt) for attempt, _ in jobs}
         self.steps, self.done, self.began = sum(self.lengths[attempt] for attempt, _ in jobs), 0, time.monotonic()
         self.bar = tqdm(total=self.steps, bar_format=PROGRESS_FORMAT, smoothing=0, leave=False, disable=None)
 
     def show(self, running: Iterable[Try]) -> None:
         if not self.bar.disable:
-            self.bar.update(self.done + sum(min(one.step(), self.lengths[one.attempt]) for one in running) - self.bar.n)
+            taken = (min(max(one.step() - first_step(one.attempt), 0), self.lengths[one.attempt]) for one in running)
+            self.bar.update(self.done + sum(taken) - self.bar.n)
 
     def tell(self, ended: Try) -> None:
         attempt, seed = ended.attempt, ended.seed
@@ -129,14 +141,20 @@ class Progress:
         self.bar.set_postfix_str(so_far)
 
 
+def depends_on(attempt: Attempt) -> list[Path | None]:
+    return [attempt.folder.resolve(), attempt.trunk_folder]
+
+
 def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:
     running: dict[int, Try] = {}
     progress = Progress(jobs)
     try:
         while (jobs or running) and not heard:
             for slot, environment in enumerate(slots):
-                if jobs and slot not in running:
-                    attempt, seed = jobs.pop(0)
+                unended = [*jobs, *((one.attempt, one.seed) for one in running.values())]
+                if slot not in running and (job := next((job for job in jobs if not awaits(*job, unended)), None)):
+                    jobs.remove(job)
+                    attempt, seed = job
                     check_inputs(attempt)
                     running[slot] = try_kind(attempt).prepare(attempt, seed).start(environment)
             time.sleep(POLL_S)
@@ -148,7 +166,7 @@ def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], h
                 progress.tell(ended)
                 if is_hopeless(ended.attempt):
                     progress.bar.write("Every run of it has crashed, so no more are started.", sys.stderr)
-                    jobs = [job for job in jobs if job[0] is not ended.attempt]
+                    jobs = [job for job in jobs if ended.attempt.folder.resolve() not in depends_on(job[0])]
             for one in running.values():
                 one.watch()
             progress.show(running.values())
@@ -173,6 +191,7 @@ def run_attempts(attempts: list[Attempt]) -> None:
         return
     for attempt in attempts:
         check_ready(attempt)
+    check_trunks(jobs)
     ranks = attempts[0].ranks
     slots = make_slots(choose_device(attempts[0].device), ranks, len(jobs))
     print(f"{len(jobs)} to run, {len(slots)} at a time, with --nproc-per-node={ranks}.", file=sys.stderr)

@@ -89,7 +89,7 @@ def check_rankable(attempts: list[Attempt]) -> None:
         check_logs(attempt)
         first_runs += [run for seed in finished[:1] if (run := ended_run(attempt, seed))]
     for run in first_runs:
-        check_one_task(run, first_runs[0], (*TASK_SETTINGS, "data"))
+        check_one_task(run, first_runs[0], (*TASK_SETTINGS, *rules.BENCHMARK_SIZES, "data"))
     for attempt in attempts:
         # A longer run reads more shards, so those that both read are compared.
         data = (one.checksums[: len(one.shards) or 1] for one in (attempt, attempts[0]))
@@ -113,6 +113,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
             "step": attempt.scored_step, "n": len(attempt.seeds), "mean": mean, "mean_interval": mean_interval,
             "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses,
             "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],
+            "forked_after": attempt.branch and attempt.branch.step,
             **time_to_reach(runs, baseline, attempt.scored_field),
         })  # fmt: skip
     return sorted(rows, key=lambda row: (len(row["failed"]), row["mean"]))
@@ -159,4 +160,9 @@ def ranking_text(rows: list[dict[str, Any]]) -> str:
         )
     elif len({row["step"] for row in rows}) > 1:
         lines.append("The variants are scored at different steps. --set scored_at=None scores each at its last.")
+    if forks := sorted({row["forked_after"] for row in rows if row["forked_after"]}):
+        lines.append(
+            f"Forked variants share the steps up to {' or '.join(map(str, forks))} with their baseline, "
+            "so they show only what a change does from there on."
+        )
     return printable("\n".join([*lines, note] if rows[0]["n"] > 1 else lines))

@@ -66,7 +66,7 @@ class Try:
     def program(self) -> list[str]:
         if not self.attempt.is_resumable:
             return [SCRIPT]
-        return ["--module", "speedrun.experiments.worker", str(self.attempt.checkpoint_folder(self.seed).absolute())]
+        return ["--module", "speedrun.experiments.worker", str(self.attempt.folder.absolute())]
 
     def environment(self, slot: dict[str, str]) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
@@ -109,7 +109,7 @@ class Try:
         return self.own_log()
 
     def has_ended(self, run: Run) -> bool:
-        return run.last_step == self.attempt.steps
+        return run.last_step == self.attempt.last_step
 
     def note_end(self, run: Run) -> None:
         """Called with a run that has finished, before the attempt is saved."""

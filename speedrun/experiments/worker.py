@@ -1,6 +1,6 @@
 """One rank of an attempt's run: the frozen script's `train`, with checkpoints that the script itself does not keep.
 
-torchrun … -m speedrun.experiments.worker CHECKPOINT_DIR, in the folder of the try
+torchrun … -m speedrun.experiments.worker ATTEMPT_DIR, in the folder of the try
 """
 
 import sys
@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from optimizers.engine.collectives import Shard, broadcast
+from optimizers.engine.collectives import Shard, broadcast, rank
 from optimizers.engine.saving import STATE_FORMAT, outline_by_name
 from speedrun.bundle.toy_runs import LoadedScript
 from speedrun.errors import Refusal, brief_errors
-from speedrun.experiments.attempt import SCRIPT
-from speedrun.run.checkpoints import CheckpointFolder, Start, load_tensors
+from speedrun.experiments.attempt import SCRIPT, Attempt
+from speedrun.run.checkpoints import CheckpointFolder, Start, load_tensors, stage_lists
 from speedrun.run.config import Config
+from speedrun.run.forks import SHARED_SETTINGS, Fork
 from speedrun.run.options import trainer_parser
 from speedrun.run.supervisor import Supervisor
 from speedrun.run.worker import from_first_rank
@@ -97,6 +98,12 @@ def if_whole(checkpoint: Path) -> Path | None:
     return checkpoint
 
 
+def described(config: Config) -> dict[str, Any]:
+    """As much of the run as a fork must know."""
+    settings = {key: getattr(config, key) for key in ("seed", *SHARED_SETTINGS)}
+    return {"identity": {"recipe": config.recipe_name} | settings | stage_lists(config.recipe)}
+
+
 def main() -> None:
     text = Path(SCRIPT).read_text("utf-8")
     script, is_format_2 = LoadedScript(text, SCRIPT), "The settings are at the end." in text.split("\n", 2)[1]
@@ -107,11 +114,16 @@ def main() -> None:
         supervisor = kind(config, device, text, trainer_parser("").parse_args([]))
         if isinstance(supervisor, SupervisorOfFormat2):
             supervisor.script_header = script.log_header(own, device)
-        folder = CheckpointFolder(Path(sys.argv[1]), kept=1)
+        attempt, seed = Attempt.open(Path(sys.argv[1])), config.seed
+        folder = CheckpointFolder(attempt.checkpoint_folder(seed), kept=1)
         folder.path.mkdir(exist_ok=True)
         saved = folder.checkpoints()
         checkpoint = from_first_rank(lambda: if_whole(saved[-1])) if saved else None
-        supervisor.use_folder(folder, Start(config.seed, supervisor.path.name, checkpoint), {})
+        supervisor.use_folder(folder, Start(config.seed, supervisor.path.name, checkpoint), described(config))
+        supervisor.kept = {step: attempt.kept_checkpoint(seed, step) for step in attempt.kept_steps}
+        supervisor.last_step = attempt.last_step
+        if attempt.branch:
+            supervisor.use_fork(Fork(attempt.forked_checkpoint(seed), config, verify=rank() == 0))
         script.train(own, device, supervisor)
 
 

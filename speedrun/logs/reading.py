@@ -17,6 +17,7 @@ from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
 LOG_FORMAT = 2
 LOG_SEPARATOR = "=" * 100
 NOT_THE_BENCHMARK = "NOT THE BENCHMARK"
+FORKED = "it is forked after step"  # among the reasons why a run is not the benchmark
 RESUMED = "Resumed after step"
 SCRIPT_DIFFERS = "its script differs from the one above"
 OTHER_CODE = re.compile(rf"{RESUMED} (\d+) .*; {SCRIPT_DIFFERS}(?: \((release [\w.+-]+)\))?")
@@ -111,6 +112,10 @@ class Run:
             f"{key} is {settings.get(key)}, not {value}" for key, value in fixed.items() if settings.get(key) != value
         ]
         return f"{'; '.join(wrong)}." if wrong else None
+
+    @property
+    def is_forked(self) -> bool:
+        return FORKED in (self.departure or "")
 
     @property
     def hardware(self) -> tuple[str, int] | None:

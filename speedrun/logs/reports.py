@@ -12,7 +12,7 @@ from speedrun.logs.result import Result, mean_seconds
 Report: TypeAlias = dict[str, Any]
 
 # Losses mean the same only if these do.
-TASK_SETTINGS = ("preset", "vocab_size", "val_tokens")
+TASK_SETTINGS = ("preset", "vocab_size", "val_tokens", "seq_len")
 
 
 def as_json(report: object) -> str:

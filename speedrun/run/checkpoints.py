@@ -10,12 +10,15 @@ from argparse import Namespace
 from collections import defaultdict, namedtuple
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import torch
 
+from optimizers import Recipe
 from optimizers.checks import stage_entries
 from optimizers.settings import list_entries
 from speedrun import RELEASE
@@ -30,14 +33,34 @@ from speedrun.presets import Preset
 from speedrun.run.config import Config
 
 STORED_IMPORT = namedtuple("Import", "module attribute submodule")  # type: ignore[name-match]
+# Keys of a run's identity.
+PATTERNS, STAGES_OF, DATA_CHECKSUM = "the order of the patterns", "the list of stages of ", "the data's checksum"
+FORK = "the checkpoint that it is forked from"
+ARROW = " → "
 NOT_OF_THE_RUN = re.compile(r"sys\.path\b|if __name__ == '__main__':")
 
 
+def stage_lists(recipe: Recipe) -> dict[str, str]:
+    found = {PATTERNS: " ".join(recipe.groups)}
+    for pattern, group in recipe.groups.items():
+        found[STAGES_OF + pattern] = ARROW.join(type(stage).__name__ for stage in group.stages)
+    return found
+
+
+def stages_of(parameter: str, identity: Mapping[str, Any]) -> list[str]:
+    """The names of this parameter's stages in a stored run."""
+    pattern = next(pattern for pattern in identity[PATTERNS].split() if fnmatchcase(parameter, pattern))
+    return identity[STAGES_OF + pattern].split(ARROW)
+
+
+def running_checksums(config: Config) -> list[str]:
+    """Of the validation shard, then of that and the first training shard, and so on."""
+    sums = accumulate(config.data.open_shards(), lambda so_far, shard: zlib.crc32(shard.data, so_far), initial=0)
+    return [f"{checksum:08x}" for checksum in sums][1:]
+
+
 def recipe_identity(config: Config) -> dict[str, str]:
-    groups = config.recipe.groups
-    found = {"the order of the patterns": " ".join(groups)}
-    for pattern, group in groups.items():
-        found[f"the list of stages of {pattern}"] = " → ".join(type(stage).__name__ for stage in group.stages)
+    found = stage_lists(config.recipe)
     writer = Writer(config.recipe_file.module.name if config.recipe_file else None)
     for entry in list_entries(config.recipe):
         is_plain = isinstance(entry.value, int | float | str | tuple | None)
@@ -68,10 +91,7 @@ def describe_run(checked: Checked, trainer_file: Path | None = None) -> dict[str
     found: dict[str, Any] = {"recipe": config.recipe_name.split()[0], "preset": config.preset, "seed": config.seed}
     sizes = [field.name for field in fields(Preset) if field.name != "micro_batch"]
     found |= {name: getattr(config, name) for name in (*sizes, "vocab_size", "bf16")}
-    checksum = 0
-    for shard in config.data.open_shards():
-        checksum = zlib.crc32(shard.data, checksum)
-    found["the data's checksum"] = f"{checksum:08x}"
+    found[DATA_CHECKSUM] = running_checksums(config)[-1]
     if (file := config.recipe_file) is not None:
         found["the recipe file's checksum"] = text_checksum(ast.unparse(file.module.tree))
         for name, module in list(file.modules.items())[1:]:
@@ -91,6 +111,7 @@ def changes_since(stored: Mapping[str, Any], run: Mapping[str, Any], config: Con
     """Another release has other code and may describe more settings, but a stage that it adds is a difference."""
     was, now, is_same_release = stored["identity"], run["identity"], stored.get("release") == RELEASE
     added = now if is_same_release else [f"the recipe's {entry.key}" for entry in stage_entries(config.recipe)]
+    added = [*added, FORK]
     found = [
         f"{key} was {was.get(key, 'absent')} and is {now.get(key, 'absent')}"
         for key in dict.fromkeys([*was, *added])
@@ -153,6 +174,9 @@ class CheckpointFolder:
         named = [path for path in self.path.glob("step-*.pt") if re.fullmatch(r"step-\d+", path.stem)]
         return sorted(named, key=lambda path: int(path.stem[5:]))
 
+    def kept_at(self, step: int) -> Path:
+        return self.path / f"kept-step-{step:06d}.pt"
+
     def read_run(self, verify: bool = True) -> dict[str, Any] | None:
         """`run.json` is there from the start, so a run that is killed before its first checkpoint keeps its log."""
         if checkpoints := self.checkpoints():
@@ -177,7 +201,7 @@ class CheckpointFolder:
     def begin(self, config: Config, options: Namespace, described: dict[str, Any]) -> tuple[Start, dict[str, Any]]:
         """Check that this run may use the folder and would replace nothing, and describe it there."""
         last = next(reversed(self.checkpoints()), None)
-        if last and not options.resume:
+        if (last or any(self.path.glob("kept-step-*.pt"))) and not options.resume:
             raise Refusal(f"{self.path} holds checkpoints. Add --resume to go on, or give another --checkpoint-dir.")
         run = {
             "format": CHECKPOINT_FORMAT,
@@ -203,16 +227,17 @@ class CheckpointFolder:
                     f"this run has finished, and no checkpoint is left to make {weights} from. Its log is {log}.\n"
                     "To train it again, give another --checkpoint-dir."
                 )
-        for leftover in self.path.glob(".step-*.partial"):
+        for leftover in self.path.glob(".*step-*.partial"):
             leftover.unlink()
         write_whole(self.path / RUN_FILE, json.dumps(run, indent=1) + "\n")
         return start, run
 
-    def save(self, step: int, content: dict[str, Any]) -> None:
-        save_tensors(path := self.path / f"step-{step:06d}.pt", "checkpoint", {"step": step, **content})
-        others = [other for other in self.checkpoints() if other != path]
-        for old in others[::-1][self.kept - 1 :]:
-            old.unlink()
+    def save(self, step: int, content: dict[str, Any], kept_as: Path | None = None) -> None:
+        save_tensors(path := kept_as or self.path / f"step-{step:06d}.pt", "checkpoint", {"step": step, **content})
+        if kept_as is None:
+            others = [other for other in self.checkpoints() if other != path]
+            for old in others[::-1][self.kept - 1 :]:
+                old.unlink()
 
 
 def unchecked_run(options: Namespace) -> dict[str, Any] | None:

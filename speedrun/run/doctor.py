@@ -27,7 +27,7 @@ from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import count_ranks, start_trainer
 from speedrun.run.machine import checkpoint_bytes, choose_attention, choose_device, fitted_to_gpus
 from speedrun.run.monitor import Monitor
-from speedrun.run.preflight import check_machine, check_supervision, find_fineweb, make_config
+from speedrun.run.preflight import check_machine, check_supervision, find_fineweb, fork_of, make_config
 
 OLDEST_TORCH = "2.11"
 TIMED_STEPS = 10  # one period of contra-soft's refresh
@@ -58,6 +58,7 @@ class Checkup:
 
     def run(self) -> str:
         check_supervision(self.options)
+        fork_of(self.options, self.config)
         check_ranks(self.config.batch_sequences, ranks := count_ranks(self.options, self.device)[1])
         check_script(self.config)
         return f"{self.config.recipe_name}, {self.config.preset}, {self.config.steps} steps on {ranks} ranks"

@@ -24,7 +24,7 @@ from speedrun import ROOT
 from speedrun.errors import Refusal, stop
 from speedrun.run.machine import choose_device, rank_environment, usual_ranks
 from speedrun.run.options import RENDEZVOUS_OPTIONS, TORCHRUN_OPTIONS, Parser, add_launch_options
-from speedrun.run.preflight import check_supervision, config_here
+from speedrun.run.preflight import check_supervision, config_here, fork_of
 
 
 def run_torchrun(arguments: list[str]) -> int:
@@ -71,7 +71,7 @@ def start_trainer(options: Namespace, device: str, *more: str, shown: bool = Tru
 def launch_training(options: Namespace) -> int:
     device = choose_device(options.device)
     check_supervision(options)
-    config_here(options, count_ranks(options, device)[1], fetch=True)
+    fork_of(options, config_here(options, count_ranks(options, device)[1], fetch=True), verify=False)
     return start_trainer(options, device)
 
 

@@ -43,6 +43,12 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; see `speedrun recipes NAME`")
     add("--preset", choices=PRESETS, help="default: track3 on GPUs, tiny on a CPU")
     add("--steps", type=positive_int, metavar="N", help="stretch the recipe to this many steps")
+    add("--layers", type=positive_int, metavar="N", help="default: the preset's, as for the next five")
+    add("--width", type=positive_int, metavar="N", help="of the model")
+    add("--head-dim", type=positive_int, metavar="N", help="the width of one head of attention")
+    add("--seq-len", type=positive_int, metavar="N", help="tokens in a sequence")
+    add("--batch", type=positive_int, metavar="N", help="sequences in a step, over all ranks")
+    add("--val-every", type=positive_int, metavar="N", help="steps between validations")
     add("--data", type=Path, metavar="DIR", help="shards; default: data/fineweb10B, or Python's own text for tiny")
     add("--micro-batch", type=positive_int, metavar="N", help="sequences in a forward pass; default: what fits the GPU")
     add("--device", choices=("cuda", "cpu"), help="default: cuda if the machine has GPUs")
@@ -80,6 +86,10 @@ def add_supervision_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save there regularly, on SIGTERM or Ctrl-C, and at the end")
     add("--checkpoint-every", type=positive_int, metavar="N", help="steps; default: a tenth of the run")
+    about = "also save checkpoints at these steps, and never remove them"
+    add("--keep-at", type=positive_int, nargs="+", action="extend", default=[], metavar="STEP", help=about)
+    about = "fork: start from another run's checkpoint, with this recipe"
+    add("--from", dest="fork_from", type=Path, metavar="CHECKPOINT", help=about)
     add("--resume", action="store_true", help="go on from the last checkpoint in DIR, if there is one")
     add("--save-weights", type=Path, metavar="FILE", help="the final weights; default: weights.pt in DIR")
     add("--wandb", action="store_true", help="log to Weights & Biases too")

@@ -29,9 +29,20 @@ from speedrun.data.sources import (
     fineweb_shards_for,
 )
 from speedrun.errors import Refusal
-from speedrun.presets import BENCHMARK, BENCHMARK_GPT, PRESETS, Architecture, Preset, architecture_of, check_ranks
+from speedrun.presets import (
+    BENCHMARK,
+    BENCHMARK_GPT,
+    PRESETS,
+    SIZE_OPTIONS,
+    Architecture,
+    Preset,
+    architecture_of,
+    check_ranks,
+    resized,
+)
 from speedrun.run.checkpoints import unchecked_run
 from speedrun.run.config import Config
+from speedrun.run.forks import Fork
 from speedrun.run.machine import asked_for, check_compiler, check_gpu_generation, choose_device, fitted_to_gpus
 
 
@@ -48,6 +59,10 @@ def fetch_and_find_fineweb(steps: int, preset: Preset) -> Dataset:
 
 def usual_preset(device: str) -> str:
     return BENCHMARK if device == "cuda" else "tiny"
+
+
+def preset_of(options: Namespace, device: str) -> Preset:
+    return resized(PRESETS[options.preset or usual_preset(device)], vars(options))
 
 
 def settings_for(model: Architecture, preset: Preset, dataset: Dataset) -> dict[str, Any]:
@@ -108,8 +123,7 @@ def recipe_settings(options: Namespace, usual_steps: int | None) -> dict[str, An
 
 
 def make_config(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Config:
-    preset_name = options.preset or usual_preset(device)
-    preset = PRESETS[preset_name]
+    preset_name, preset = options.preset or usual_preset(device), preset_of(options, device)
     chosen = recipe_settings(options, preset.steps)
     chosen["micro_batch"] = options.micro_batch or preset.micro_batch
     steps, bf16 = chosen["steps"], device == "cuda" if options.bf16 is None else options.bf16
@@ -118,6 +132,9 @@ def make_config(options: Namespace, device: str, default_data: Callable[[int, Pr
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
     chosen |= settings_for(architecture_of(chosen["recipe"]), preset, dataset)
+    # What the user gave wins over another model's own settings.
+    chosen |= {"head_dim": preset.head_dim} if options.head_dim else {}
+    chosen |= dict.fromkeys(("val_every", "val_every_late"), preset.val_every) if options.val_every else {}
     return Config(
         **asdict(preset) | dataset._asdict() | chosen,
         preset=preset_name,
@@ -142,7 +159,8 @@ def hosts_data(options: Namespace, host: Host, steps: int, preset: Preset, find:
 
 def config_in_host(options: Namespace, host: Host, device: str, find: Callable[..., Dataset]) -> Config:
     """A run in upstream's form. The clone's script fixes all but the recipe, the length and the seed."""
-    fixed = ["preset", "micro_batch", "bf16", "compile", "cudnn_attention", *["data"] * (find is assume_fineweb)]
+    fixed = ["preset", "micro_batch", "bf16", "compile", "cudnn_attention", *SIZE_OPTIONS]
+    fixed += ["data"] * (find is assume_fineweb)
     if given := [name for name in fixed if getattr(options, name) is not None]:
         raise Refusal(f"with --upstream, {host.path} decides that. Leave out --{given[0].replace('_', '-')}.")
     chosen, sizes = recipe_settings(options, None), host.sizes()
@@ -162,18 +180,30 @@ def check_machine(options: Namespace, device: str) -> None:
 
 
 def check_supervision(options: Namespace) -> None:
-    if (options.resume or options.checkpoint_every) and options.checkpoint_dir is None:
-        raise Refusal(f"{'--resume' if options.resume else '--checkpoint-every'} needs --checkpoint-dir.")
+    for name in ("resume", "checkpoint_every", "keep_at"):
+        if getattr(options, name) and options.checkpoint_dir is None:
+            raise Refusal(f"--{name.replace('_', '-')} needs --checkpoint-dir.")
     if options.save_weights is not None and options.save_weights.exists() and not options.resume:
         raise Refusal(f"{options.save_weights} exists. Give another --save-weights, or remove it.")
     if (options.wandb or options.wandb_matrices) and find_spec("wandb") is None:
         raise Refusal(f"--wandb needs the package: {shlex.quote(sys.executable)} -m pip install wandb")
 
 
+def fork_of(options: Namespace, config: Config, verify: bool = True) -> Fork | None:
+    """It also checks the steps of `--keep-at`, which must lie after the fork."""
+    fork = options.fork_from and Fork(options.fork_from, config, verify)
+    if fork and options.seed not in (None, seed := fork.identity["seed"]):
+        raise Refusal(f"a fork keeps the seed of its checkpoint, which is {seed}. Leave out --seed.")
+    first = fork.step + 1 if fork else 1
+    if outside := [step for step in options.keep_at if not first <= step <= config.steps]:
+        raise Refusal(f"--keep-at {outside[0]} is not one of this run's steps, {first} to {config.steps}.")
+    return fork
+
+
 def config_here(options: Namespace, ranks: int | None = None, fetch: bool = False) -> Config:
     """A run on this machine. With `fetch`, GPUs get the FineWeb shards that they lack, once all else is in order."""
     check_machine(options, device := choose_device(options.device))
-    check_ranks(PRESETS[options.preset or usual_preset(device)].batch_sequences, ranks or 1)
+    check_ranks(preset_of(options, device).batch_sequences, ranks or 1)
     config = make_config(options, device, fetch_and_find_fineweb if fetch and device == "cuda" else find_fineweb)
     return config if options.micro_batch else fitted_to_gpus(config)
 

@@ -27,6 +27,7 @@ from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_r
 from speedrun.presets import OLDER_GPT, architecture_of
 from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
 from speedrun.run.config import Config, validates_at
+from speedrun.run.forks import Fork
 from speedrun.run.launcher import StopRequest
 from speedrun.run.machine import choose_attention
 from speedrun.run.monitor import Monitor, machine_text
@@ -67,6 +68,12 @@ class Supervisor(Monitor):
         self.tracker: Tracker | None = None
         self.before_step: dict[str, Tensor] = {}
         self.done, self.keeps_log = 0, False
+        self.fork: Fork | None = None
+        self.kept: dict[int, Path] = {}  # the checkpoints that are never removed, by their steps
+        self.last_step = config.steps
+
+    def use_fork(self, fork: Fork) -> None:
+        self.fork, self.departure = fork, fork.departure()
 
     def use_folder(self, folder: CheckpointFolder, start: Start, run: dict[str, Any]) -> None:
         self.folder, self.run, self.path = folder, run, self.config.log_dir / start.log_name
@@ -129,10 +136,13 @@ class Supervisor(Monitor):
             self.log(f"Attention: {backend}")
 
     def steps(self) -> Iterator[int]:
-        for step in range(done + 1 if (done := self.resume()) else 0, self.config.steps + 1):
+        is_new = self.saved is None
+        done = self.resume()
+        if is_new and validates_at(self.config, done):
+            yield 0  # which only validates, also where a fork begins
+        for step in range(done + 1, self.last_step + 1):
             yield step
-            if step > 0:
-                self.between_steps(step)
+            self.between_steps(step)
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
@@ -146,23 +156,32 @@ class Supervisor(Monitor):
         if saved is not None:
             self.model.load_state_dict(saved["model"])
             scatter_state(self.optimizer, saved["optimizer"])
-            self.optimizer.zero_grad()  # which arms the measurements of that step
-            if len(saved["random"]) == world_size() and saved["device"] == self.device.type:
-                self.generator().set_state(saved["random"][rank()].clone())
-                if "host_random" in saved:  # a stage on a GPU may draw on the host too
-                    torch.set_rng_state(saved["host_random"][rank()].clone())
-            self.done, self.seconds, self.losses = saved["step"], saved["seconds"], saved["losses"]
-            self.last_validation = tuple(saved["last_validation"])
-            if self.done < self.config.steps:
-                is_same = saved["log"].startswith(f"{self.script.rstrip()}\n{LOG_SEPARATOR}")
-                release = f" (release {RELEASE})" if saved["run"].get("release") != self.run.get("release") else ""
-                remark = "" if is_same else f"; {SCRIPT_DIFFERS}{release}"
-                self.log(f"{RESUMED} {self.done} with {machine_text(self.config)}{remark}")
-                self.open_bar()
-            with self.clock_stopped():
-                sum_over_ranks(torch.zeros(1, device=self.device))  # the clock starts when all have loaded
+            is_same = saved["log"].startswith(f"{self.script.rstrip()}\n{LOG_SEPARATOR}")
+            release = f" (release {RELEASE})" if saved["run"].get("release") != self.run.get("release") else ""
+            remark = "" if is_same else f"; {SCRIPT_DIFFERS}{release}"
+            if saved["step"] < self.config.steps:
+                self.log(f"{RESUMED} {saved['step']} with {machine_text(self.config)}{remark}")
+            self.go_on_from(saved)
+        elif self.fork is not None:
+            if fresh := self.fork.load(self.model, self.optimizer):
+                self.log(f"New state starts afresh: {', '.join(fresh)}")
+            self.go_on_from(self.fork.saved)
         self.request.listen()
         return self.done
+
+    def go_on_from(self, saved: dict[str, Any]) -> None:
+        """Take all but the weights and the optimizer's state from a checkpoint."""
+        self.optimizer.zero_grad()  # which arms the measurements of that step
+        if len(saved["random"]) == world_size() and saved["device"] == self.device.type:
+            self.generator().set_state(saved["random"][rank()].clone())
+            if "host_random" in saved:  # a stage on a GPU may draw on the host too
+                torch.set_rng_state(saved["host_random"][rank()].clone())
+        self.done, self.seconds, self.losses = saved["step"], saved["seconds"], saved["losses"]
+        self.last_validation = tuple(saved["last_validation"])
+        if self.done < self.last_step:
+            self.open_bar()
+        with self.clock_stopped():
+            sum_over_ranks(torch.zeros(1, device=self.device))  # the clock starts when all have loaded
 
     def generator(self) -> torch.Generator:
         return (
@@ -202,9 +221,10 @@ class Supervisor(Monitor):
         self.bar.update()
 
     def validated(self, step: int, losses: dict[str, float]) -> None:
+        step = step or self.done  # a fork's first validation
         if self.tracker:
             steps, seconds = step - self.last_validation[0], self.seconds - self.last_validation[1]
-            speed = {"tokens_per_second": steps * self.config.batch_tokens / seconds} if step else {}
+            speed = {"tokens_per_second": steps * self.config.batch_tokens / seconds} if steps else {}
             self.tracker.log(step, {**losses, "train_time": self.seconds, **speed})
             if self.before_step:
                 self.tracker.log_matrices(step, self.before_step, self.model)
@@ -224,6 +244,8 @@ class Supervisor(Monitor):
         self.note_step()
         self.done, is_last = step, step == self.config.steps
         self.request.progressed()
+        if step in self.kept:
+            self.save(step, self.kept[step])
         is_saved = self.folder is not None and self.is_checkpoint_due(step) and self.save(step)
         if self.request.agreed and not is_last:
             self.optimizer.finish_step()
@@ -233,7 +255,7 @@ class Supervisor(Monitor):
             way_on = "Repeat the command with --resume to go on." if is_saved else "No checkpoint was written."
             raise Stopped(f"stopped after step {step}. {way_on} Log: {self.path}", self.request.heard or signal.SIGTERM)
 
-    def save(self, step: int) -> bool:
+    def save(self, step: int, kept_as: Path | None = None) -> bool:
         """With the clock stopped. If it fails, the run goes on: the checkpoint before it is still there."""
         assert self.folder is not None
         with self.clock_stopped():
@@ -245,22 +267,21 @@ class Supervisor(Monitor):
             content |= {"random": [own for own, _ in random], "host_random": [host for _, host in random]}
             failed = torch.zeros(1, device=self.device)
             if rank() == 0:
-                failed += not self.write(step, content)
+                failed += not self.write(step, content, kept_as)
             is_saved = not sum_over_ranks(failed).item()
             self.request.progressed()
             self.request.is_saving = False
         return is_saved
 
-    def write(self, step: int, content: dict[str, Any]) -> bool:
+    def write(self, step: int, content: dict[str, Any], kept_as: Path | None) -> bool:
         assert self.folder is not None
         weights = weights_on_cpu(self.model)
         if not all(weight.isfinite().all() for weight in weights.values()):
             return False  # the next step reports it
         clock = {"seconds": self.seconds, "last_validation": self.last_validation, "losses": self.losses}
         try:
-            self.folder.save(
-                step, content | clock | {"model": weights, "run": self.run, "log": self.path.read_text("utf-8")}
-            )
+            content |= clock | {"model": weights, "run": self.run, "log": self.path.read_text("utf-8")}
+            self.folder.save(step, content, kept_as)
         except (OSError, RuntimeError) as error:
             print(
                 f"warning: no checkpoint of step {step} could be written: {cause_of(error)}",

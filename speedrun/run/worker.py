@@ -19,14 +19,14 @@ from speedrun.bundle.script import write_script
 from speedrun.disk import check_room, locked
 from speedrun.errors import Refusal, brief_errors, stop
 from speedrun.presets import check_ranks
-from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, describe_run, unchecked_run
+from speedrun.run.checkpoints import FORK, WEIGHTS_FILE, CheckpointFolder, describe_run, unchecked_run
 from speedrun.run.config import Config
 from speedrun.run.doctor import run_trial, trial_config
 from speedrun.run.launcher import die_with_launcher, fresh_meeting
 from speedrun.run.machine import gpu_limits_explained
 from speedrun.run.monitor import Monitor, process_group
 from speedrun.run.options import trainer_parser
-from speedrun.run.preflight import check_supervision, config_here
+from speedrun.run.preflight import check_supervision, config_here, fork_of
 from speedrun.run.supervisor import Supervisor
 
 Trainer: TypeAlias = Callable[[Config, torch.device, Monitor], None]
@@ -71,11 +71,18 @@ def run_supervised(
     train: Trainer, trainer_file: Path, checked: Checked, options: Namespace, device: torch.device
 ) -> None:
     config = checked.config
+    if options.fork_from:  # one rank reads all of the file
+        from_first_rank(lambda: bool(fork_of(options, config)))
+    if fork := fork_of(options, config, verify=False):
+        options.seed = fork.identity["seed"]
+        checked = replace(checked, config=(config := replace(config, seed=options.seed)))
     with ExitStack() as held:
 
         def claim_folder() -> tuple:
             held.enter_context(locked(folder.path, "training with checkpoints in"))
-            return folder.begin(config, options, describe_run(checked, trainer_file))
+            described = describe_run(checked, trainer_file)
+            described["identity"] |= {FORK: fork.checksum()} if fork else {}
+            return folder.begin(config, options, described)
 
         if options.save_weights:
             from_first_rank(lambda: check_room(options.save_weights.parent, 0, "the weights"))
@@ -90,6 +97,9 @@ def run_supervised(
         supervisor, status = Supervisor(config, device, write_script(config, trainer_file), options), 1
         if options.checkpoint_dir:
             supervisor.use_folder(folder, start, run)
+            supervisor.kept = {step: folder.kept_at(step) for step in options.keep_at}
+        if fork:
+            supervisor.use_fork(fork)
         try:
             train(config, device, supervisor)
             supervisor.finish()
@@ -101,10 +111,10 @@ def run_supervised(
 
 def checked_run(options: Namespace, trainer_file: Path) -> Checked:
     checked = check_script(config_here(options), trainer_file, is_unchecked=unchecked_run(options) is not None)
-    if options.checkpoint_dir and not checked.is_resumable:
+    if (options.checkpoint_dir or options.fork_from) and not checked.is_resumable:
         raise Refusal(
             "a stage keeps something outside step.state, such as a counter or a generator, so a resumed run would "
-            "differ.\nDeclare it in init_state, or leave out --checkpoint-dir."
+            "differ.\nDeclare it in init_state, or leave out --checkpoint-dir and --from."
         )
     return checked
 

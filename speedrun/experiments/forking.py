@@ -1,0 +1,67 @@
+"""Fork a sweep's variants from its baseline, and make each forked run wait for its checkpoint."""
+
+from collections.abc import Sequence
+
+from optimizers import Recipe
+from speedrun.disk import check_room
+from speedrun.errors import Refusal
+from speedrun.experiments.attempt import Attempt, Branch
+from speedrun.presets import architecture_of
+from speedrun.run.config import Config
+from speedrun.run.forks import check_fork_step
+from speedrun.run.machine import checkpoint_bytes
+
+
+def what_trains(recipe: Recipe) -> str:
+    """All of a recipe but the settings that only validation sees."""
+    groups = [
+        (pattern, group.lr, type(stage), [one for one in vars(stage).items() if one[0] not in stage.for_validation])
+        for pattern, group in recipe.groups.items()
+        for stage in group.stages
+    ]
+    return repr(vars(recipe) | {"groups": groups})
+
+
+def differs_only_in_validation(variant: Config, baseline: Config) -> bool:
+    one, other = ((config.steps, config.recipe_name.split()[0]) for config in (variant, baseline))
+    return one == other and what_trains(variant.recipe) == what_trains(baseline.recipe)
+
+
+def plan_forks(variants: Sequence[tuple[Attempt, Config]], step: int, seeds: int) -> None:
+    """The first is the baseline. It runs whole, and keeps the checkpoints from which the others start."""
+    (trunk, baseline), *others = variants
+    for attempt, config in variants:
+        check_fork_step(step, config)
+        if not attempt.is_resumable:
+            raise Refusal(f"{attempt.recipe} keeps something outside step.state, so no checkpoint holds all its state.")
+        if architecture_of(config.recipe) is not architecture_of(baseline.recipe):
+            raise Refusal(f"{attempt.recipe} trains another model than {trunk.recipe}, so it cannot be forked from it.")
+    for attempt, config in others:
+        only_validates = differs_only_in_validation(config, baseline)
+        at = config.scored_step if only_validates else step
+        attempt.branch = Branch(
+            trunk=trunk.folder.name, fingerprint=trunk.fingerprint, step=at, only_validates=only_validates
+        )
+        trunk.kept_steps = sorted({*trunk.kept_steps, at})
+    lacking = len(trunk.kept_steps) * seeds - len(list(trunk.work_folder.glob("seed-*-kept-step-*.pt")))
+    check_room(trunk.folder.parent, max(lacking, 0) * checkpoint_bytes(baseline), "the checkpoints to fork from")
+
+
+def awaits(attempt: Attempt, seed: int, unended: Sequence[tuple[Attempt, int]]) -> bool:
+    """Whether the run that this one is forked from is among those that have not ended."""
+    return bool(trunk := attempt.trunk_folder) and any(
+        at == seed and one.folder.resolve() == trunk for one, at in unended
+    )
+
+
+def check_trunks(jobs: Sequence[tuple[Attempt, int]]) -> None:
+    for attempt, seed in jobs:
+        if attempt.branch is None or attempt.trunk_folder is None:
+            continue
+        trunk = Attempt.open(attempt.trunk_folder)
+        if trunk.fingerprint != attempt.branch.fingerprint:
+            raise Refusal(f"{trunk.folder} is not the attempt from which {attempt.folder} was forked.")
+        has_failed = trunk.outcomes.get(seed) in ("crashed", "diverged")
+        if not (attempt.forked_checkpoint(seed).exists() or has_failed or awaits(attempt, seed, jobs)):
+            hint = "Give a new --out." if seed in trunk.outcomes else "Repeat the sweep, which runs its baseline first."
+            raise Refusal(f"{trunk.folder} has no checkpoint of seed {seed} at step {attempt.branch.step}. {hint}")
