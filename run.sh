@@ -189,6 +189,10 @@ case ${1:-} in
     prepare_for_gpus train
     exec "$python" -m speedrun "$@"
     ;;
+  search)
+    prepare_for_gpus search '[search]'
+    exec "$python" -m speedrun "$@"
+    ;;
   reproduce)
     arguments="${arguments%% -- *} " # the rest is the script's
     if [[ $arguments == *" --dry-run "* && $arguments != *" --help "* && $arguments != *" -h "* ]]; then

@@ -12,7 +12,7 @@ from typing import Any
 
 from speedrun.data.shards import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
 from speedrun.errors import brief_errors
-from speedrun.logs.rules import TARGET
+from speedrun.logs.rules import LOSS_PER_STEP, TARGET
 from speedrun.run.options import (
     Parser,
     add_launch_options,
@@ -26,7 +26,8 @@ from speedrun.run.options import (
     seed_int,
 )
 
-MOST_SEEDS = 1000
+MOST_SEEDS, MOST_TRIALS = 1000, 500
+RANKS_OF_A_RUN = "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU"
 PICTURES = "methods, iterates, sums, fit, shares"
 
 
@@ -34,6 +35,18 @@ def finite_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ArgumentTypeError(f"{text!r} is not a finite number")
     return number
+
+
+def positive_float(text: str) -> float:
+    if (number := finite_float(text)) <= 0:
+        raise ArgumentTypeError(f"{text!r} is not above 0")
+    return number
+
+
+def trial_count(text: str) -> int:
+    if (count := positive_int(text)) > MOST_TRIALS:
+        raise ArgumentTypeError(f"a search takes at most {MOST_TRIALS} trials")
+    return count
 
 
 def seed_count(text: str) -> int:
@@ -58,7 +71,26 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
 
 def add_attempt_options(parser: ArgumentParser, seeds_required: bool) -> None:
     add_seed_options(parser, seeds_required)
-    add_ranks_option(parser, "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU")
+    add_ranks_option(parser, RANKS_OF_A_RUN)
+    add_run_options(parser)
+
+
+def add_search_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE")
+    about = "such as 'hidden.lr=log(0.01,0.1)'; also uniform(A,B), int(A,B), choice(A,B,…) and KEY*=…"
+    add("--space", nargs="+", action="extend", required=True, metavar="KEY=RANGE", help=about)
+    add("--trials", type=trial_count, required=True, metavar="N", help="runs of one seed; it can be raised later")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--confirm", type=positive_int, default=3, metavar="N", help="how many of the best; default: %(default)s")
+    add("--seeds", type=seed_count, default=4, metavar="N", help="fresh ones for each of those; default: %(default)s")
+    add("--first-seed", type=seed_int, metavar="N", help="of the trials; the fresh ones follow it; default: 0")
+    add("--fork-at", type=positive_int, metavar="STEP", help="start every trial from the baseline's run at this step")
+    about = f"what a step is worth, if the space changes their number; default on the benchmark: {LOSS_PER_STEP:g}"
+    add("--loss-per-step", type=positive_float, metavar="X", help=about)
+    add("--retry-crashed", action="store_true", help="run again what has crashed")
+    add("--json", action="store_true")
+    add_ranks_option(parser, RANKS_OF_A_RUN)
     add_run_options(parser)
 
 
@@ -125,6 +157,8 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     add("--fork-at", type=positive_int, metavar="STEP", help="start every variant from the baseline's run at this step")
     add("--json", action="store_true")
     add_attempt_options(sweep, seeds_required=True)
+
+    add_search_options(command("search", "experiments.search.search", "search for better settings, and confirm them"))
 
     about = "run a record's own script over planned seeds, and compare with its logs; this runs the given code"
     add_reproduce_options(command("reproduce", "experiments.reproduce.reproduce", about))

@@ -83,6 +83,7 @@ class Attempt:
     batch_sequences: int = 0  # 0 for the preset's
     kept_steps: list[int] = field(default_factory=list)  # at which each seed keeps a checkpoint
     branch: Branch | None = None
+    ceilings: dict[int, float] = field(default_factory=dict)  # from each step on, a higher loss ends a run as hopeless
 
     @staticmethod
     def open(folder: Path) -> "Attempt":
@@ -94,7 +95,7 @@ class Attempt:
                 raise Refusal(f"{path} has format {found}; this release reads formats 1 to {ATTEMPT_FORMAT}.")
             is_sealed = found == 1 or saved.pop("seal") == seal_of(saved)
             saved["rounds"] = [[int(seed) for seed in seeds] for seeds in saved["rounds"]]
-            for key in saved.keys() & {"starts", "outcomes", "results"}:
+            for key in saved.keys() & {"starts", "outcomes", "results", "ceilings"}:
                 saved[key] = {int(seed): value for seed, value in saved[key].items()}
             if saved.get("reproduction"):
                 saved["reproduction"] = Reproduction(**saved["reproduction"])

@@ -14,7 +14,7 @@ from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.disk import locked
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt
-from speedrun.experiments.forking import plan_forks
+from speedrun.experiments.forking import plan_branch, plan_trunk
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
 from speedrun.experiments.sweep import grid_points, rank_variants, ranking_text, read_variant, variant_folder
@@ -33,7 +33,7 @@ from speedrun.run.preflight import (
     usual_preset,
 )
 
-RUNNING = "running the attempt in"
+RUNNING, PICTURE = "running the attempt in", "sweep.png"
 
 
 def variant_config(options: Namespace, recipe: str, changes: tuple[str, ...] = (), host: Host | None = None) -> Config:
@@ -51,11 +51,22 @@ def ranks_of(options: Namespace) -> int:
     return options.nproc_per_node or ranks_of_a_run(device, options.preset or usual_preset(device))
 
 
-def reopen(options: Namespace) -> Attempt:
+def given_run_options(options: Namespace) -> list[str]:
+    """As words for a command line."""
     add_run_options(parser := Parser())
-    defaults = vars(parser.parse_args([])) | {"upstream": None}
-    if given := [key for key, default in defaults.items() if getattr(options, key) != default]:
-        raise Refusal(f"--{given[0].replace('_', '-')} needs a RECIPE: with none, the frozen script goes on as it is.")
+    words = []
+    for key, default in vars(parser.parse_args([])).items():
+        name, value = key.replace("_", "-"), getattr(options, key)
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif value != default:
+            words += [word for one in (value if key == "set" else [value]) for word in (f"--{name}", str(one))]
+    return words
+
+
+def reopen(options: Namespace) -> Attempt:
+    if given := given_run_options(options) + ["--upstream"] * bool(options.upstream):
+        raise Refusal(f"{given[0]} needs a RECIPE: with none, the frozen script goes on as it is.")
     if (this := Attempt.open(options.out)).reproduction:
         raise Refusal(f"{options.out} is a reproduction. Go on with: {this.command()}")
     this.ranks = options.nproc_per_node or this.ranks
@@ -114,6 +125,8 @@ def ablations(recipe: Recipe, named: list[str]) -> list[tuple[str, ...]]:
 
 @one_examiner()
 def sweep(options: Namespace) -> int:
+    from speedrun.experiments.pictures import draw_sweep  # `attempt` need not wait for matplotlib
+
     points, drafts = grid_points(options.grid), dict[object, Draft]()
     configs = []
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
@@ -132,8 +145,10 @@ def sweep(options: Namespace) -> int:
     if len(folders := {draft.attempt.folder for draft in drafts.values()}) < len(drafts):
         raise Refusal("two of the recipe files have one name. Rename one of them.")
     if options.fork_at:
-        variants_planned = [(draft.attempt, config) for draft, config in zip(drafts.values(), configs, strict=True)]
-        plan_forks(variants_planned, options.fork_at, options.seeds)
+        trunk, *others = (draft.attempt for draft in drafts.values())
+        plan_trunk(trunk, configs[0], configs[1:], options.fork_at, options.seeds)
+        for other, config in zip(others, configs[1:], strict=True):
+            plan_branch(other, config, trunk, configs[0], options.fork_at)
     with ExitStack() as locks:
         for folder in sorted(folders):
             locks.enter_context(locked(folder, RUNNING))
@@ -141,4 +156,6 @@ def sweep(options: Namespace) -> int:
         run_to_the_end(attempts, options.retry_crashed)
     rows = rank_variants(attempts)
     print(as_json(rows) if options.json else ranking_text(rows))
+    draw_sweep(rows, options.out / PICTURE)
+    print(f"Picture: {options.out / PICTURE}", file=sys.stderr)
     return int(any(outcome == "crashed" for one in attempts for outcome in one.outcomes.values()))

@@ -27,24 +27,34 @@ def differs_only_in_validation(variant: Config, baseline: Config) -> bool:
     return one == other and what_trains(variant.recipe) == what_trains(baseline.recipe)
 
 
-def plan_forks(variants: Sequence[tuple[Attempt, Config]], step: int, seeds: int) -> None:
-    """The first is the baseline. It runs whole, and keeps the checkpoints from which the others start."""
-    (trunk, baseline), *others = variants
-    for attempt, config in variants:
-        check_fork_step(step, config)
-        if not attempt.is_resumable:
-            raise Refusal(f"{attempt.recipe} keeps something outside step.state, so no checkpoint holds all its state.")
-        if architecture_of(config.recipe) is not architecture_of(baseline.recipe):
-            raise Refusal(f"{attempt.recipe} trains another model than {trunk.recipe}, so it cannot be forked from it.")
-    for attempt, config in others:
-        only_validates = differs_only_in_validation(config, baseline)
-        at = config.scored_step if only_validates else step
-        attempt.branch = Branch(
-            trunk=trunk.folder.name, fingerprint=trunk.fingerprint, step=at, only_validates=only_validates
+def branch_for(variant: Config, trunk: Attempt, baseline: Config, step: int) -> Branch:
+    check_fork_step(step, variant)
+    if architecture_of(variant.recipe) is not architecture_of(baseline.recipe):
+        raise Refusal(
+            f"{variant.recipe_name} trains another model than {trunk.recipe}, so it cannot be forked from it."
         )
-        trunk.kept_steps = sorted({*trunk.kept_steps, at})
+    only_validates = differs_only_in_validation(variant, baseline)
+    at = variant.scored_step if only_validates else step
+    return Branch(trunk=trunk.folder.name, fingerprint=trunk.fingerprint, step=at, only_validates=only_validates)
+
+
+def check_resumable(attempt: Attempt) -> None:
+    if not attempt.is_resumable:
+        raise Refusal(f"{attempt.recipe} keeps something outside step.state, so no checkpoint holds all its state.")
+
+
+def plan_trunk(trunk: Attempt, baseline: Config, variants: Sequence[Config], step: int, seeds: int) -> None:
+    """The baseline runs whole, and keeps the checkpoints from which such variants start."""
+    check_fork_step(step, baseline)
+    check_resumable(trunk)
+    trunk.kept_steps = sorted({branch_for(variant, trunk, baseline, step).step for variant in variants})
     lacking = len(trunk.kept_steps) * seeds - len(list(trunk.work_folder.glob("seed-*-kept-step-*.pt")))
-    check_room(trunk.folder.parent, max(lacking, 0) * checkpoint_bytes(baseline), "the checkpoints to fork from")
+    check_room(trunk.folder, max(lacking, 0) * checkpoint_bytes(baseline), "the checkpoints to fork from")
+
+
+def plan_branch(attempt: Attempt, variant: Config, trunk: Attempt, baseline: Config, step: int) -> None:
+    check_resumable(attempt)
+    attempt.branch = branch_for(variant, trunk, baseline, step)
 
 
 def awaits(attempt: Attempt, seed: int, unended: Sequence[tuple[Attempt, int]]) -> bool:

@@ -3,6 +3,7 @@
 torchrun … -m speedrun.experiments.worker ATTEMPT_DIR, in the folder of the try
 """
 
+import math
 import sys
 import time
 from dataclasses import fields
@@ -28,6 +29,14 @@ DISK_BYTES_PER_S, MOST_SHARE_OF_TIME = 5e8, 0.02
 
 
 class AttemptSupervisor(Supervisor):
+    ceilings: dict[int, float]
+
+    def validated(self, step: int, losses: dict[str, float]) -> None:
+        super().validated(step, losses)
+        ceiling = min((loss for first, loss in self.ceilings.items() if first <= step), default=math.inf)
+        if losses["val_loss"] > ceiling and step < self.config.scored_step:
+            self.diverged(f"the trial is hopeless, since its loss at step {step} is above {ceiling:.5f}")
+
     def resume(self) -> int:
         self.last_save = time.monotonic()
         # The frozen script may be of an older release, so its own model and optimizer give the size.
@@ -121,7 +130,7 @@ def main() -> None:
         checkpoint = from_first_rank(lambda: if_whole(saved[-1])) if saved else None
         supervisor.use_folder(folder, Start(config.seed, supervisor.path.name, checkpoint), described(config))
         supervisor.kept = {step: attempt.kept_checkpoint(seed, step) for step in attempt.kept_steps}
-        supervisor.last_step = attempt.last_step
+        supervisor.last_step, supervisor.ceilings = attempt.last_step, attempt.ceilings
         if attempt.branch:
             supervisor.use_fork(Fork(attempt.forked_checkpoint(seed), config, verify=rank() == 0))
         script.train(own, device, supervisor)

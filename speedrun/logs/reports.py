@@ -30,6 +30,7 @@ def verdict(result: Result) -> Report:
     best = result.curve.get(best_step, result.losses)
     more = None if result.earliest_step is not None else rules.more_runs(best, result.target, result.track)
     machines = sorted({hardware for run in result.runs if (hardware := run.hardware)})
+    can_drop_steps = result.significant and result.track == 3 and not result.departure
     world_sizes = sorted({ranks for _, ranks in machines})
     return {
         "step": result.step,
@@ -43,6 +44,7 @@ def verdict(result: Result) -> Report:
         "p": rules.p_value(result.losses, result.target),
         "significant": result.significant,
         "earliest_step": result.earliest_step,
+        "spare_steps": rules.spare_steps(result.losses, result.target) if can_drop_steps else None,
         "more_runs": more,
         "more_runs_step": best_step if more else None,
         "not_the_benchmark": result.departure,
@@ -80,6 +82,8 @@ def verdict_text(result: Result) -> str:
         test = f"Track 1's t-test against {target} gives p = {report['p']:.3g}, and asks for less than {rules.MOST_P}"
     if result.earliest_step is not None:
         outlook = f"The earliest step that passes is {result.earliest_step}."
+        if spare := report["spare_steps"]:
+            outlook += f" A run that is about {spare} step{'s' * (spare > 1)} shorter would probably pass too."
     elif more := report["more_runs"]:
         runs = f"{more} more run{'s' * (more > 1)}"
         outlook = f"No step passes. If the mean holds, about {runs} would do at step {report['more_runs_step']}."

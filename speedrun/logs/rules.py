@@ -82,6 +82,11 @@ def more_runs(losses: Sequence[float], target: float, track: int) -> int | None:
     return needed - len(losses)
 
 
+def spare_steps(losses: Sequence[float], target: float) -> int:
+    """How many steps a result could drop and still pass, at upstream's rate of loss for each step."""
+    return max(0, int((margin(losses, target) - LEAST_MARGIN) / math.sqrt(len(losses)) / LOSS_PER_STEP + 1e-6))
+
+
 def lead(new: Sequence[float], new_step: int, old: Sequence[float], old_step: int) -> float:
     """(Δloss + 0.0045·Δsteps/100) / sqrt(1/n₁ + 1/n₂), with each Δ the old figure less the new."""
     gain = mean(old) - mean(new) + LOSS_PER_STEP * (old_step - new_step)
