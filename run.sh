@@ -147,6 +147,19 @@ prepare_for_gpus() {
   install "$@"
 }
 
+# prepare_with_extras [COMMAND]: each is installed when it is first needed.
+prepare_with_extras() {
+  local extra extras=()
+  [[ ${1:-} != search ]] || extras+=(search)
+  for extra in slurm wandb; do
+    [[ $arguments != *" --$extra"* ]] || extras+=("$extra")
+  done
+  ((${#extras[@]})) || prepare_for_gpus train
+  for extra in "${extras[@]}"; do
+    prepare_for_gpus "$extra" "[$extra]"
+  done
+}
+
 # The null GPU needs a CUDA 13 build. If the user has put another into .venv, it gets an environment of its own there.
 prepare_null_gpu() {
   prepare train
@@ -182,15 +195,11 @@ case ${1:-} in
     exec "$python" -m speedrun --help
     ;;
   "" | -*)
-    if [[ $arguments == *" --wandb"* ]]; then prepare_for_gpus wandb '[wandb]'; else prepare_for_gpus train; fi
+    prepare_with_extras
     exec "$python" -m speedrun train "$@"
     ;;
-  train | doctor | attempt | sweep)
-    prepare_for_gpus train
-    exec "$python" -m speedrun "$@"
-    ;;
-  search)
-    prepare_for_gpus search '[search]'
+  train | doctor | attempt | sweep | search)
+    prepare_with_extras "$1"
     exec "$python" -m speedrun "$@"
     ;;
   reproduce)

@@ -35,13 +35,12 @@ from speedrun.data.shards import (
 )
 from speedrun.disk import write_whole
 from speedrun.errors import Refusal, brief_errors
-from speedrun.presets import BENCHMARK, PRESETS, check_ranks
+from speedrun.presets import BENCHMARK, NODE_GPUS, PRESETS, check_ranks
 from speedrun.recipes import bundled
 from speedrun.run.config import Config
 from speedrun.run.options import Parser, add_supervision_options, add_trainer_options, add_upstream_option, positive_int
 from speedrun.run.preflight import config_elsewhere
 
-NODE_GPUS = 8
 SCRIPT_STEPS, WARM_STEPS = 14, 4
 MOST_KINDS = 200
 SHOWN_LINES = 40  # of the output of a rank that crashed

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# sbatch examples/slurm.sh, from a clone on a shared disk in which `./run.sh data fetch 18` has been run.
+# sbatch examples/slurm.sh [OPTIONS], from a clone on a shared disk in which `./run.sh data fetch 18` has been run.
 # The Python 3.15 that made .venv must be at the same path on every node.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -12,4 +12,4 @@ set -euo pipefail
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun --kill-on-bad-exit ./run.sh \
   --nnodes "$SLURM_NNODES" --rdzv-backend c10d --rdzv-endpoint "$first:29400" --rdzv-id "$SLURM_JOB_ID" \
-  --recipe muon --checkpoint-dir "checkpoints/$SLURM_JOB_ID" --resume
+  --recipe muon --checkpoint-dir "checkpoints/$SLURM_JOB_ID" --resume "$@"

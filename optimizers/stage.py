@@ -41,6 +41,7 @@ class Step:
     notes: dict[str, Any] = field(default_factory=dict)  # for the other stages of this step
     t: Any = 0  # the step's index, from 0, as a 0-d tensor
     seeds: Tensor | None = None  # of each matrix, if a stage `draws`
+    reports: dict[str, Tensor] = field(default_factory=dict)
     update: Tensor = field(init=False)  # U, by the time of `constrain`
 
     def as_stored(self, x: Tensor) -> Tensor:
@@ -49,6 +50,13 @@ class Step:
             return x.to(self.dtype).to(x.dtype)
         bits = x.view(torch.int32)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).view(torch.float32)
+
+    def report(self, name: str, value: Tensor | float) -> None:
+        """Show a number for each matrix beside the log: the mean of its part of `[count, ...]`, or one for all."""
+        values = self.lr.new_zeros(()) + value
+        if values.ndim and len(values) != len(self.grad):
+            raise RecipeError(f"the report {name!r} must be one number, or have the shape [count, ...]")
+        self.reports[name] = values.reshape(len(values) if values.ndim else 1, -1).mean(1).expand(len(self.grad))
 
     def rand_like(self, x: Tensor) -> Tensor:
         """Uniform in (0, 1), for an x `[count, rows, columns]`. It is the same on any ranks, and after a resume."""

@@ -22,12 +22,12 @@ from speedrun.run.options import (
     add_supervision_options,
     add_trainer_options,
     add_upstream_option,
+    add_watching_options,
     positive_int,
     seed_int,
 )
 
 MOST_SEEDS, MOST_TRIALS = 1000, 500
-RANKS_OF_A_RUN = "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU"
 PICTURES = "methods, iterates, sums, fit, shares"
 
 
@@ -69,10 +69,17 @@ def add_seed_options(parser: ArgumentParser, seeds_required: bool) -> None:
     add("--retry-crashed", action="store_true", help="run again the seeds that crashed or lost their logs")
 
 
+def add_options_of_runs(parser: ArgumentParser) -> None:
+    add_ranks_option(parser, "ranks of one run; default: all GPUs for track3, one GPU otherwise, or up to 2 on a CPU")
+    about = "send the runs to Slurm, with these options of sbatch; parallel=N is how many may run at once"
+    parser.add_argument("--slurm", nargs="*", action="extend", metavar="NAME=VALUE", help=about)
+    add_run_options(parser)
+    add_watching_options(parser)
+
+
 def add_attempt_options(parser: ArgumentParser, seeds_required: bool) -> None:
     add_seed_options(parser, seeds_required)
-    add_ranks_option(parser, RANKS_OF_A_RUN)
-    add_run_options(parser)
+    add_options_of_runs(parser)
 
 
 def add_search_options(parser: ArgumentParser) -> None:
@@ -90,8 +97,7 @@ def add_search_options(parser: ArgumentParser) -> None:
     add("--loss-per-step", type=positive_float, metavar="X", help=about)
     add("--retry-crashed", action="store_true", help="run again what has crashed")
     add("--json", action="store_true")
-    add_ranks_option(parser, RANKS_OF_A_RUN)
-    add_run_options(parser)
+    add_options_of_runs(parser)
 
 
 def add_reproduce_options(parser: ArgumentParser) -> None:

@@ -31,7 +31,7 @@ def check_ranks(sequences: int, ranks: int) -> None:
         raise Refusal(f"{ranks} ranks do not divide the {sequences} sequences in a batch. Use one of {fits}.")
 
 
-BENCHMARK = "track3"
+BENCHMARK, NODE_GPUS = "track3", 8
 
 PRESETS = {
     BENCHMARK: Preset(

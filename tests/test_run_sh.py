@@ -163,3 +163,10 @@ def test_reproduce_gets_a_build_for_the_gpus_and_its_dry_run_the_null_gpu(node):
     assert node.run("reproduce", "log.txt", "--", "--dry-run", "-h") == 0 and node.installs == [CUDA_13, "-e ."]
     assert node.calls[-1].startswith("speedrun reproduce")
     assert node.run("reproduce", "log.txt", "--dry-run") == 0 and node.calls[0].startswith("benchmarks.dry_reproduce")
+
+
+def test_each_extra_is_installed_when_it_is_first_needed(node):
+    assert node.run("sweep", "muon") == 0 and node.installs == ["-r requirements.txt -e ."]
+    assert node.run("search", "muon", "--slurm", "--wandb") == 0
+    assert node.installs == [f"-r requirements.txt -e .[{extra}]" for extra in ("search", "slurm", "wandb")]
+    assert node.run("attempt", "muon", "--slurm", "time=5") == 0 and not node.installs

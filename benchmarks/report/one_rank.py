@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.contenders import MicroBatches, Ours, batches_of
-from benchmarks.dry_run import NODE_GPUS, telling_ranks
+from benchmarks.dry_run import telling_ranks
 from benchmarks.report.accuracy import stir
 from benchmarks.report.setting import Bench
 from benchmarks.timing import now
 from optimizers.checks import kinds_of_step
 from optimizers.engine.collectives import Bucket
+from speedrun.presets import NODE_GPUS
 from speedrun.run.config import Config
 
 TIMED_STEPS = 4

@@ -76,7 +76,7 @@ def run_stages(
     state: State,
     live: Tensor | None,
     **step_fields: Any,
-) -> None:
+) -> dict[str, Tensor]:
     """W ← constrain(W − lr · direction(G)), in place, for the matrices that are `live`."""
     update = where_live(live, upcast(grad), 0.0)
     step = Step(update, upcast(weight), lr, working_state(state, live), backend, weight.dtype, **step_fields)
@@ -92,6 +92,7 @@ def run_stages(
         moved = stage.constrain(moved, step)
     store_state(state, step.state, live)
     weight.copy_(where_live(live, moved, weight))
+    return step.reports
 
 
 @cache
@@ -121,9 +122,9 @@ class Stack:
         targets = [shard.weight() if shard.slot is None else shard.slot for shard in self.shards]
         torch._foreach_copy_(targets, weight.view(-1, *targets[0].shape).unbind())
 
-    def step(self, run: Callable[..., None], live: Tensor | None) -> None:
-        grad, weight = torch.stack(self.summed_grads()).reshape(self.shape), self.weight()
-        run(self.group.stages, self.group.lr, self.backend, grad, weight, self.state, live, **self.step_fields)
+    def step(self, run: Callable[..., Any], live: Tensor | None) -> None:
+        grad, weight, group = torch.stack(self.summed_grads()).reshape(self.shape), self.weight(), self.group
+        self.reports = run(group.stages, group.lr, self.backend, grad, weight, self.state, live, **self.step_fields)
         self.hand_over(weight)
 
 

@@ -83,6 +83,7 @@ class Attempt:
     batch_sequences: int = 0  # 0 for the preset's
     kept_steps: list[int] = field(default_factory=list)  # at which each seed keeps a checkpoint
     branch: Branch | None = None
+    watching: list[str] = field(default_factory=list)  # the latest command's options for wandb and the matrices
     ceilings: dict[int, float] = field(default_factory=dict)  # from each step on, a higher loss ends a run as hopeless
 
     @staticmethod

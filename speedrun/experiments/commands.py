@@ -14,22 +14,26 @@ from speedrun.bundle.recipe_file import refuse_training_script
 from speedrun.disk import locked
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt
+from speedrun.experiments.cluster import Cluster
 from speedrun.experiments.forking import plan_branch, plan_trunk
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
 from speedrun.experiments.sweep import grid_points, rank_variants, ranking_text, read_variant, variant_folder
 from speedrun.logs.reports import as_json
 from speedrun.logs.result import MANIFEST
-from speedrun.presets import check_ranks
+from speedrun.presets import BENCHMARK, NODE_GPUS, check_ranks
 from speedrun.run.config import Config
 from speedrun.run.machine import choose_device
-from speedrun.run.options import Parser, add_run_options
+from speedrun.run.options import Parser, add_run_options, watching
 from speedrun.run.preflight import (
     check_machine,
+    check_wandb,
     config_here,
     config_in_host,
     fetch_and_find_fineweb,
     find_fineweb,
+    make_config,
+    preset_of,
     usual_preset,
 )
 
@@ -39,16 +43,38 @@ RUNNING, PICTURE = "running the attempt in", "sweep.png"
 def variant_config(options: Namespace, recipe: str, changes: tuple[str, ...] = (), host: Host | None = None) -> Config:
     own = {"recipe": recipe, "set": [*options.set, *changes], "seed": 0, "log_dir": Path("logs")}
     options = Namespace(**vars(options) | own)
-    if host is None:
+    device, is_here = device_of(options), options.slurm is None
+    find = fetch_and_find_fineweb if device == "cuda" else find_fineweb
+    if host is None and is_here:
         return config_here(options, ranks_of(options), fetch=True)
-    check_machine(options, device := choose_device(options.device))
+    if host is None:
+        check_ranks(preset_of(options, device).batch_sequences, ranks_of(options))
+        return make_config(options, device, find)
+    if is_here:
+        check_machine(options, device)
     check_ranks(host.sizes()["batch_sequences"], ranks_of(options))
-    return config_in_host(options, host, device, fetch_and_find_fineweb if device == "cuda" else find_fineweb)
+    return config_in_host(options, host, device, find)
+
+
+def device_of(options: Namespace) -> str:
+    """A cluster's login node does not show what its other nodes have."""
+    if options.slurm is None:
+        return choose_device(options.device)
+    return options.device or ("cpu" if options.preset == "tiny" else "cuda")
 
 
 def ranks_of(options: Namespace) -> int:
-    device = choose_device(options.device)
-    return options.nproc_per_node or ranks_of_a_run(device, options.preset or usual_preset(device))
+    device = device_of(options)
+    preset = options.preset or usual_preset(device)
+    if options.slurm is not None:
+        return options.nproc_per_node or (NODE_GPUS if preset == BENCHMARK else 1)
+    return options.nproc_per_node or ranks_of_a_run(device, preset)
+
+
+def cluster_of(options: Namespace) -> Cluster | None:
+    """It also refuses the options of this command that cannot work, before anything is written."""
+    check_wandb(options)
+    return None if options.slurm is None else Cluster(options.slurm)
 
 
 def given_run_options(options: Namespace) -> list[str]:
@@ -74,11 +100,18 @@ def reopen(options: Namespace) -> Attempt:
     return this
 
 
-def run_to_the_end(attempts: list[Attempt], retry_crashed: bool) -> int:
+def watch(attempts: list[Attempt], options: Namespace) -> None:
+    for one in attempts:
+        one.watching = watching(options)
+        if one.watching and not one.is_resumable:
+            raise Refusal(f"{one.watching[0]} needs a script in our own form, whose stages keep all in step.state.")
+
+
+def run_to_the_end(attempts: list[Attempt], retry_crashed: bool, cluster: Cluster | None = None) -> int:
     if retry_crashed:
         for one in attempts:
             reopen_crashed(one)
-    run_attempts(attempts)
+    run_attempts(attempts, cluster)
     return int(any(outcome != "finished" for one in attempts for outcome in one.outcomes.values()))
 
 
@@ -95,6 +128,7 @@ def tell_failures(attempt: Attempt) -> None:
 
 
 def attempt(options: Namespace) -> int:
+    cluster = cluster_of(options)
     if options.recipe is None:
         Attempt.open(options.out)
     else:
@@ -104,12 +138,13 @@ def attempt(options: Namespace) -> int:
         draft = describe(variant_config(options, options.recipe, host=host), options.out, ranks_of(options), host)
     with locked(options.out, RUNNING):
         this = reopen(options) if options.recipe is None else freeze(draft, options.seeds, options.first_seed)
+        watch([this], options)
         this.save()
         print(
             f"{options.out}: {this.recipe} on {this.preset}, seeds {this.seeds[0]} to {this.seeds[-1]}.",
             file=sys.stderr,
         )
-        status = run_to_the_end([this], options.retry_crashed)
+        status = run_to_the_end([this], options.retry_crashed, cluster)
     tell_failures(this)
     print(f"{this.recipe} at step {this.scored_step}: {standing(this)}.")
     print(f"Next: speedrun verify {shlex.quote(str(options.out))}")
@@ -128,7 +163,7 @@ def sweep(options: Namespace) -> int:
     from speedrun.experiments.pictures import draw_sweep  # `attempt` need not wait for matplotlib
 
     points, drafts = grid_points(options.grid), dict[object, Draft]()
-    configs = []
+    configs, cluster = [], cluster_of(options)
     for position, (recipe, own) in enumerate(map(read_variant, options.recipes)):
         left_out = []
         if options.ablate is not None:
@@ -153,7 +188,8 @@ def sweep(options: Namespace) -> int:
         for folder in sorted(folders):
             locks.enter_context(locked(folder, RUNNING))
         attempts = [freeze(draft, options.seeds, options.first_seed) for draft in drafts.values()]
-        run_to_the_end(attempts, options.retry_crashed)
+        watch(attempts, options)
+        run_to_the_end(attempts, options.retry_crashed, cluster)
     rows = rank_variants(attempts)
     print(as_json(rows) if options.json else ranking_text(rows))
     draw_sweep(rows, options.out / PICTURE)

@@ -4,14 +4,16 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from tqdm import tqdm
 
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, check_logs, ended_run, lost_seeds
+from speedrun.experiments.cluster import JOB_FILE, Cluster, SlurmTry
 from speedrun.experiments.forking import awaits, check_trunks
 from speedrun.experiments.freezing import check_inputs
 from speedrun.experiments.tries import CRASHED, Try, try_kind
@@ -61,12 +63,30 @@ def make_slots(device: str, ranks: int, runs: int) -> list[dict[str, str]]:
     return [shared | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[at * ranks : (at + 1) * ranks])} for at in range(count)]
 
 
-def check_ready(attempt: Attempt) -> None:
+class Machine:
+    """Where runs go if there is no cluster."""
+
+    def __init__(self, attempt: Attempt, runs: int) -> None:
+        self.slots = make_slots(choose_device(attempt.device), attempt.ranks, runs)
+        self.room = self.at_once = len(self.slots)
+        self.users: dict[int, Try] = {}  # the latest of each slot
+
+    def start(self, jobs: Sequence[tuple[Attempt, int]], running: Sequence[Try]) -> Iterator[Try]:
+        free = [slot for slot in range(self.room) if self.users.get(slot) not in running]
+        for (attempt, seed), slot in zip(jobs, free, strict=False):
+            self.users[slot] = try_kind(attempt).prepare(attempt, seed).start(self.slots[slot])
+            yield self.users[slot]
+
+    def takes_again(self, ended: Try) -> bool:
+        return False
+
+
+def check_ready(attempt: Attempt, is_here: bool) -> None:
     """What would crash every seed is refused before the first."""
     attempt.read_script()
     if not attempt.reproduction:
         check_ranks(attempt.batch_sequences or PRESETS[attempt.preset].batch_sequences, attempt.ranks)
-    if attempt.compiled:
+    if attempt.compiled and is_here:
         check_compiler(attempt.device)
     check_inputs(attempt)
 
@@ -87,7 +107,8 @@ def wait_for_leftovers(attempts: list[Attempt]) -> None:
     """Runs outlive a launcher that was killed outright. What they finish is kept."""
     for attempt in attempts:
         for seed in [seed for seed in attempt.starts if seed not in attempt.outcomes]:
-            if (leftover := try_kind(attempt)(attempt, seed)).is_running():
+            kind = SlurmTry if (attempt.try_folder(seed) / JOB_FILE).exists() else try_kind(attempt)
+            if (leftover := kind(attempt, seed)).is_running():
                 print(f"Seed {seed} is still running in {leftover.folder}; waiting for it.", file=sys.stderr)
             while leftover.is_running():
                 time.sleep(POLL_S)
@@ -145,21 +166,25 @@ def depends_on(attempt: Attempt) -> list[Path | None]:
     return [attempt.folder.resolve(), attempt.trunk_folder]
 
 
-def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], heard: list[int]) -> None:
-    running: dict[int, Try] = {}
+def work_through(jobs: list[tuple[Attempt, int]], place: Machine | Cluster, heard: list[int]) -> None:
+    running: list[Try] = []
     progress = Progress(jobs)
     try:
         while (jobs or running) and not heard:
-            for slot, environment in enumerate(slots):
-                unended = [*jobs, *((one.attempt, one.seed) for one in running.values())]
-                if slot not in running and (job := next((job for job in jobs if not awaits(*job, unended)), None)):
-                    jobs.remove(job)
-                    attempt, seed = job
+            unended = [*jobs, *((one.attempt, one.seed) for one in running)]
+            ready = (job for job in jobs if not awaits(*job, unended))
+            if starting := list(islice(ready, place.room - len(running))):
+                for attempt in dict.fromkeys(attempt for attempt, _ in starting):
                     check_inputs(attempt)
-                    running[slot] = try_kind(attempt).prepare(attempt, seed).start(environment)
+                jobs = [job for job in jobs if job not in starting]
+                running += place.start(starting, running)
             time.sleep(POLL_S)
-            for slot in [slot for slot, one in running.items() if not one.is_running() and not heard]:
-                if not (ended := running.pop(slot)).settle():
+            for ended in [one for one in running if not one.is_running() and not heard]:
+                running.remove(ended)
+                if not ended.settle():
+                    if place.takes_again(ended):
+                        jobs.append((ended.attempt, ended.seed))
+                        continue
                     heard.append(signal.SIGTERM)  # someone stopped torchrun itself
                     break
                 ended.check_result()
@@ -167,21 +192,21 @@ def work_through(jobs: list[tuple[Attempt, int]], slots: list[dict[str, str]], h
                 if is_hopeless(ended.attempt):
                     progress.bar.write("Every run of it has crashed, so no more are started.", sys.stderr)
                     jobs = [job for job in jobs if ended.attempt.folder.resolve() not in depends_on(job[0])]
-            for one in running.values():
+            for one in running:
                 one.watch()
-            progress.show(running.values())
+            progress.show(running)
     finally:
         progress.bar.close()
-        for one in running.values():
+        for one in running:
             one.interrupt()
-        for one in running.values():
+        for one in running:
             while one.is_running():
                 time.sleep(POLL_S)
             with suppress(Refusal):  # the others must still be settled
                 one.settle(interrupted=True)
 
 
-def run_attempts(attempts: list[Attempt]) -> None:
+def run_attempts(attempts: list[Attempt], cluster: Cluster | None = None) -> None:
     """Seed by seed over all the attempts, so that whatever has been run at an interruption is paired."""
     wait_for_leftovers(attempts)
     for attempt in attempts:
@@ -190,13 +215,15 @@ def run_attempts(attempts: list[Attempt]) -> None:
     if not jobs:
         return
     for attempt in attempts:
-        check_ready(attempt)
+        check_ready(attempt, is_here=cluster is None)
     check_trunks(jobs)
-    ranks = attempts[0].ranks
-    slots = make_slots(choose_device(attempts[0].device), ranks, len(jobs))
-    print(f"{len(jobs)} to run, {len(slots)} at a time, with --nproc-per-node={ranks}.", file=sys.stderr)
+    ranks, place = attempts[0].ranks, cluster or Machine(attempts[0], len(jobs))
+    print(
+        f"{len(jobs)} to run, {min(place.at_once, len(jobs))} at a time, with --nproc-per-node={ranks}.",
+        file=sys.stderr,
+    )
     with noting_signals() as heard:
-        work_through(sorted(jobs, key=lambda job: job[1]), slots, heard)
+        work_through(sorted(jobs, key=lambda job: job[1]), place, heard)
     if heard:
         print("Interrupted. The finished runs are kept; repeat the command to go on.", file=sys.stderr)
         sys.exit(128 + heard[0])

@@ -14,11 +14,11 @@ from speedrun.bundle.checks import one_examiner
 from speedrun.disk import locked, write_whole
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, ended_run, slug
-from speedrun.experiments.commands import given_run_options, ranks_of, run_to_the_end, variant_config
+from speedrun.experiments.commands import cluster_of, given_run_options, ranks_of, run_to_the_end, variant_config, watch
 from speedrun.experiments.forking import plan_branch, plan_trunk
 from speedrun.experiments.freezing import describe, freeze
 from speedrun.experiments.pictures import draw_search
-from speedrun.experiments.runner import MOST_CRASHES, make_slots, scored_loss
+from speedrun.experiments.runner import MOST_CRASHES, Machine, scored_loss
 from speedrun.experiments.space import Point, changes_at, next_points, read_space
 from speedrun.experiments.sweep import rank_variants, ranking_text, variant_folder, with_interval
 from speedrun.logs import rules
@@ -37,7 +37,7 @@ class Search:
         self.options, self.axes, self.seed = options, read_space(options.space), options.first_seed or 0
         if self.seed + options.seeds + RECORD_SEEDS >= 2**32:
             raise Refusal(f"seeds are below {2**32}. Lower --first-seed.")
-        self.base = self.config_at({})
+        self.cluster, self.base = cluster_of(options), self.config_at({})
         ends = [self.config_at({axis.key: value}) for axis in self.axes for value in axis.values]
         self.loss_per_step = options.loss_per_step or (0 if self.base.departure() else rules.LOSS_PER_STEP)
         if not self.loss_per_step and any(end.scored_step != self.base.scored_step for end in ends):
@@ -97,15 +97,19 @@ class Search:
             return math.inf
         return loss + self.loss_per_step * (attempt.scored_step - self.base.scored_step)
 
+    def run(self, attempts: list[Attempt], retry_crashed: bool) -> None:
+        watch(attempts, self.options)
+        run_to_the_end(attempts, retry_crashed, self.cluster)
+
     def run_trials(self) -> tuple[float, list[float]]:
         """In rounds of as many as can run side by side. It gives the baseline's score and each trial's."""
         self.save()
         baseline = freeze(self.draft, 1, self.seed)
         trials = [self.trial(number, baseline) for number in range(len(self.points))]
-        room, retries = len(make_slots(baseline.device, baseline.ranks, sys.maxsize)), self.options.retry_crashed
+        room, retries = (self.cluster or Machine(baseline, sys.maxsize)).at_once, self.options.retry_crashed
         while True:
             if trials:
-                run_to_the_end([baseline, *filter(None, trials)], retries)
+                self.run([baseline, *filter(None, trials)], retries)
                 check_going_well(baseline, [one for one in trials if one])
             scores, retries = [self.score(one, self.seed) for one in trials], False
             count = min(max(1, room - (not baseline.outcomes)), self.options.trials - len(trials))
@@ -113,7 +117,7 @@ class Search:
                 return self.score(baseline, self.seed), scores
             self.points += new
             self.save()
-            print(f"Trial {len(trials) + 1} of {self.options.trials}.", file=sys.stderr)
+            print(f"{len(trials)} of {self.options.trials} trials have run.", file=sys.stderr)
             trials += [self.trial(number, baseline) for number in range(len(trials), len(self.points))]
 
     def confirm(self, scores: list[float]) -> dict[Attempt, Point]:
@@ -129,7 +133,7 @@ class Search:
                 point
             )
         print(f"Confirming the best {len(attempts) - 1} on fresh seeds.", file=sys.stderr)
-        run_to_the_end(list(attempts), self.options.retry_crashed)
+        self.run(list(attempts), self.options.retry_crashed)
         return attempts
 
     def result(self, confirmed: dict[Attempt, Point]) -> dict[str, Any]:

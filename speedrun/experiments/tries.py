@@ -17,6 +17,7 @@ from speedrun.experiments.attempt import SCRIPT, Attempt, Outcome, check_distinc
 from speedrun.experiments.freezing import check_inputs, missing_inputs
 from speedrun.experiments.published import check_like_published, check_scored
 from speedrun.experiments.script_options import SEED_FIELD
+from speedrun.logs.figures import figures_file
 from speedrun.logs.reading import LOG_SEPARATOR, Run, first_run_text, read_runs, read_text, with_seed
 from speedrun.logs.result import usual_step
 
@@ -145,6 +146,8 @@ class Try:
         if own is not None:
             with own.open("rb") as file:
                 os.fsync(file.fileno())
+            if outcome and figures_file(own).exists():
+                figures_file(own).replace(figures_file(kept))
             own.replace(kept if outcome else self.folder / INTERRUPTED)
         for spare in (self.folder / SCRIPT, *self.links()):
             spare.unlink(missing_ok=True)

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from optimizers.engine.collectives import Shard, broadcast, rank
+from optimizers.engine.collectives import Shard, broadcast, rank, world_size
 from optimizers.engine.saving import STATE_FORMAT, outline_by_name
 from speedrun.bundle.toy_runs import LoadedScript
+from speedrun.disk import text_checksum
 from speedrun.errors import Refusal, brief_errors
 from speedrun.experiments.attempt import SCRIPT, Attempt
 from speedrun.run.checkpoints import CheckpointFolder, Start, load_tensors, stage_lists
@@ -23,17 +24,26 @@ from speedrun.run.config import Config
 from speedrun.run.forks import SHARED_SETTINGS, Fork
 from speedrun.run.options import trainer_parser
 from speedrun.run.supervisor import Supervisor
+from speedrun.run.tracking import Tracker
 from speedrun.run.worker import from_first_rank
 
 DISK_BYTES_PER_S, MOST_SHARE_OF_TIME = 5e8, 0.02
 
 
 class AttemptSupervisor(Supervisor):
-    ceilings: dict[int, float]
+    attempt: Attempt
+
+    def make_tracker(self) -> Tracker:
+        """A seed is one run there, however often it is started."""
+        attempt, seed = self.attempt, self.config.seed
+        run_id = text_checksum(f"{attempt.folder.resolve()} {attempt.fingerprint} {seed}")
+        return Tracker(
+            self.config, run_id, world_size(), name=f"{attempt.recipe}, seed {seed}", group=attempt.recipe[:128]
+        )
 
     def validated(self, step: int, losses: dict[str, float]) -> None:
         super().validated(step, losses)
-        ceiling = min((loss for first, loss in self.ceilings.items() if first <= step), default=math.inf)
+        ceiling = min((loss for first, loss in self.attempt.ceilings.items() if first <= step), default=math.inf)
         if losses["val_loss"] > ceiling and step < self.config.scored_step:
             self.diverged(f"the trial is hopeless, since its loss at step {step} is above {ceiling:.5f}")
 
@@ -120,17 +130,17 @@ def main() -> None:
     config = Config(**{one.name: getattr(own, one.name) for one in fields(Config) if hasattr(own, one.name)})
     with script.process_group(config.device) as device, brief_errors():
         kind = SupervisorOfFormat2 if is_format_2 else AttemptSupervisor
-        supervisor = kind(config, device, text, trainer_parser("").parse_args([]))
+        attempt, seed = Attempt.open(Path(sys.argv[1])), config.seed
+        supervisor = kind(config, device, text, trainer_parser("").parse_args(attempt.watching))
         if isinstance(supervisor, SupervisorOfFormat2):
             supervisor.script_header = script.log_header(own, device)
-        attempt, seed = Attempt.open(Path(sys.argv[1])), config.seed
         folder = CheckpointFolder(attempt.checkpoint_folder(seed), kept=1)
         folder.path.mkdir(exist_ok=True)
         saved = folder.checkpoints()
         checkpoint = from_first_rank(lambda: if_whole(saved[-1])) if saved else None
         supervisor.use_folder(folder, Start(config.seed, supervisor.path.name, checkpoint), described(config))
         supervisor.kept = {step: attempt.kept_checkpoint(seed, step) for step in attempt.kept_steps}
-        supervisor.last_step, supervisor.ceilings = attempt.last_step, attempt.ceilings
+        supervisor.last_step, supervisor.attempt = attempt.last_step, attempt
         if attempt.branch:
             supervisor.use_fork(Fork(attempt.forked_checkpoint(seed), config, verify=rank() == 0))
         script.train(own, device, supervisor)

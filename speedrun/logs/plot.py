@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from matplotlib.figure import Figure
 
 from speedrun.errors import Refusal
 from speedrun.logs import rules
-from speedrun.logs.reading import Run
+from speedrun.logs.figures import read_figures
+from speedrun.logs.reading import Run, Validation
 from speedrun.logs.reports import printable
 from speedrun.logs.result import gather, loss_fields, without_seed
 
@@ -36,11 +38,36 @@ class Curve:
     losses: list[list[float]]  # of the runs at each x
 
 
+def other_figures(run: Run) -> dict[int, dict[str, float]]:
+    found = read_figures(run.path)
+    return {step: found.get(step, {}) | {"train_loss": loss} for step, loss in run.train_losses.items()}
+
+
+def with_field(run: Run, field: str) -> Run:
+    """A field that is no validation loss is the mean of the figures that it matches, as `NAME` or `NAME/PATTERN`."""
+    if field in loss_fields([run]):
+        return run
+    validations = {}
+    for step, figures in other_figures(run).items():
+        if values := [one for name, one in figures.items() if name == field or fnmatchcase(name, pattern_of(field))]:
+            validations[step] = Validation({field: rules.mean(values)}, run.validations[step].seconds)
+    return replace(run, validations=validations)
+
+
+def pattern_of(field: str) -> str:
+    return field if "/" in field else f"{field}/*"
+
+
+def known_fields(runs: list[Run]) -> list[str]:
+    others = {name.partition("/")[0] for run in runs for figures in other_figures(run).values() for name in figures}
+    return [*loss_fields(runs), *sorted(others)]
+
+
 def make_curve(label: str, runs: list[Run], field: str, by_time: bool) -> Curve:
     """Steps that all running seeds have. A seed that ends early or diverges is named in the label."""
     usable = {
         run: {step: one for step, one in run.validations.items() if math.isfinite(one.losses.get(field, math.inf))}
-        for run in runs
+        for run in (with_field(run, field) for run in runs)
     }
     ends = [max(points, default=-1) for points in usable.values()]
     x, losses = [], []
@@ -51,7 +78,7 @@ def make_curve(label: str, runs: list[Run], field: str, by_time: bool) -> Curve:
             x.append(rules.mean(times) if by_time else step)
             losses.append([one.losses[field] for one in found])
     if not x:
-        raise Refusal(f"{label} has no {field} to draw. Its logs have: {', '.join(loss_fields(runs)) or 'no loss'}.")
+        raise Refusal(f"{label} has no {field} to draw. Its logs have: {', '.join(known_fields(runs)) or 'no loss'}.")
     diverged = sum(run.diverged for run in runs)
     short = sum(end < max(ends) and not run.diverged for run, end in zip(runs, ends, strict=True))
     remarks = [f"n = {len(runs)}", *[f"{diverged} diverged"] * bool(diverged), *[f"{short} cut short"] * bool(short)]
@@ -74,7 +101,7 @@ def labelled_results(paths: list[Path]) -> list[tuple[str, list[Run]]]:
     return results
 
 
-def draw_panel(axes: Axes, curves: list[Curve], target: float, first: list[float], marker: str) -> None:
+def draw_panel(axes: Axes, curves: list[Curve], target: float | None, first: list[float], marker: str) -> None:
     """The limits hold what each curve does from its `first` x on."""
     for index, curve in enumerate(curves):
         look: dict[str, Any] = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
@@ -92,9 +119,10 @@ def draw_panel(axes: Axes, curves: list[Curve], target: float, first: list[float
         for loss in one
     ]
     low, high = min(shown), max(shown)
-    if low - 0.5 * (high - low) - 0.01 <= target <= high + 0.5 * (high - low) + 0.01:
-        low, high = min(low, target), max(high, target)
-    axes.axhline(target, color="black", linewidth=0.8, linestyle="--", label=f"target {target:g}")
+    if target is not None:
+        if low - 0.5 * (high - low) - 0.01 <= target <= high + 0.5 * (high - low) + 0.01:
+            low, high = min(low, target), max(high, target)
+        axes.axhline(target, color="black", linewidth=0.8, linestyle="--", label=f"target {target:g}")
     room = 0.05 * (high - low) or 0.01
     axes.set_ylim(low - room, high + room)
     axes.ticklabel_format(useOffset=False)
@@ -103,14 +131,15 @@ def draw_panel(axes: Axes, curves: list[Curve], target: float, first: list[float
 
 def draw(results: list[tuple[str, list[Run]]], out: Path, field: str, by_time: bool, target: float) -> None:
     curves = [make_curve(label, runs, field, by_time) for label, runs in results]
+    line = target if any(field in loss_fields(runs) for _, runs in results) else None
     with rc_context(STYLE):
         figure = Figure(figsize=(12, 4.6 + 0.2 * (len(curves) // 2)), layout="constrained")
         whole, end = figure.subplots(1, 2)
         # The untrained loss would flatten all the rest.
         trained = [curve.x[1] if curve.x[0] == 0 and len(curve.x) > 2 else curve.x[0] for curve in curves]
-        draw_panel(whole, curves, target, trained, marker="")
+        draw_panel(whole, curves, line, trained, marker="")
         last_part = [min(curve.x[-1] * (1 - CLOSE_UP), curve.x[-2:][0] or math.inf) for curve in curves]
-        draw_panel(end, curves, target, last_part, marker="o")
+        draw_panel(end, curves, line, last_part, marker="o")
         left, right = min(last_part), max(curve.x[-1] for curve in curves)
         end.set_xlim(left, right + (0.03 * (right - left) or 1))
         for axes, title in ((whole, "Mean, with the range over seeds"), (end, "The end")):

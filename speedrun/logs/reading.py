@@ -61,6 +61,7 @@ OPENING_SEPARATOR = re.compile(r"\s*={100}[ \t]*(?=\n(?!Running ))")
 NEXT_SOURCE = re.compile(r'\n(?=import \w|from [\w.]+ import |"""|# file: )')
 VALIDATION = re.compile(r"step:\s*(\d{1,9})/(\d{1,9})\s")
 LOSS = re.compile(r"\b((?:[a-z]+_)?val\w*loss\w*):\s*([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?![\w.])", re.I)
+TRAIN_LOSS = re.compile(r"\btrain_loss:(\d+\.\d+)")
 TIME = re.compile(r"train_time:\s*(\d+\.?\d*)(m?s)\b")
 RUNNING = re.compile(r"Running (?:py)?torch\b", re.IGNORECASE)
 HARDWARE = re.compile(r"Running.* on (?:device_name=)?(.+?)\s+with world_size[ =](\d{1,9})")
@@ -80,6 +81,7 @@ class Run:
     header: list[str] = field(default_factory=list)
     planned: int | None = None
     validations: dict[int, Validation] = field(default_factory=dict)
+    train_losses: dict[int, float] = field(default_factory=dict)  # each the mean since the validation before
     in_milliseconds: bool = False  # as on Track 1
     diverged: bool = False
     seed: int | None = None
@@ -208,6 +210,8 @@ def read_results(path: Path, script: str, results: str) -> list[Run]:
             if not run.validations:
                 run.planned, run.in_milliseconds, run.seed = planned, in_milliseconds, seed
             run.validations[step] = validation
+            if trained := TRAIN_LOSS.search(line):
+                run.train_losses[step] = float(trained[1])
             run.diverged = min(validation.losses.values()) == math.inf
         elif "step:" in line:
             continue

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from speedrun.errors import Refusal
 from speedrun.logs import rules
+from speedrun.logs.figures import FIGURES_SUFFIX
 from speedrun.logs.reading import NOT_THE_BENCHMARK, Run, read_runs
 
 MANIFEST, WORK_FOLDER = "attempt.json", "work"  # in the folder of an attempt
@@ -61,6 +62,8 @@ def files_in(folder: Path, evidence: Evidence) -> Iterator[Path]:
         evidence.attempt_folders.append(folder)
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         path = folder / entry.name
+        if entry.name.endswith(FIGURES_SUFFIX):
+            continue
         if entry.name.startswith("."):
             evidence.set_aside.append(SetAside(str(path), "hidden"))
         elif is_attempt and entry.name == WORK_FOLDER:

@@ -81,6 +81,18 @@ def add_upstream_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--upstream", type=Path, metavar="DIR", help=about)
 
 
+def add_watching_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--matrices", action="store_true", help="note each matrix's update and spectrum at validations, beside the log")
+    add("--wandb", action="store_true", help="log to Weights & Biases too")
+    add("--wandb-matrices", action="store_true", help="--wandb and --matrices")
+
+
+def watching(options: argparse.Namespace) -> list[str]:
+    """Those of these options that are given."""
+    return [f"--{name.replace('_', '-')}" for name in ("matrices", "wandb", "wandb_matrices") if getattr(options, name)]
+
+
 def add_supervision_options(parser: argparse.ArgumentParser) -> None:
     """What surrounds a run and is no part of its script."""
     add = parser.add_argument
@@ -92,8 +104,7 @@ def add_supervision_options(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="fork_from", type=Path, metavar="CHECKPOINT", help=about)
     add("--resume", action="store_true", help="go on from the last checkpoint in DIR, if there is one")
     add("--save-weights", type=Path, metavar="FILE", help="the final weights; default: weights.pt in DIR")
-    add("--wandb", action="store_true", help="log to Weights & Biases too")
-    add("--wandb-matrices", action="store_true", help="--wandb, with each matrix's update and spectrum at validations")
+    add_watching_options(parser)
     add("--trial", type=positive_int, help=argparse.SUPPRESS)  # how `doctor` starts the trainer
 
 

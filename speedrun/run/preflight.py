@@ -185,6 +185,10 @@ def check_supervision(options: Namespace) -> None:
             raise Refusal(f"--{name.replace('_', '-')} needs --checkpoint-dir.")
     if options.save_weights is not None and options.save_weights.exists() and not options.resume:
         raise Refusal(f"{options.save_weights} exists. Give another --save-weights, or remove it.")
+    check_wandb(options)
+
+
+def check_wandb(options: Namespace) -> None:
     if (options.wandb or options.wandb_matrices) and find_spec("wandb") is None:
         raise Refusal(f"--wandb needs the package: {shlex.quote(sys.executable)} -m pip install wandb")
 

@@ -23,15 +23,17 @@ from optimizers.late_read import LateRead
 from speedrun import RELEASE
 from speedrun.disk import write_whole
 from speedrun.errors import Diverged, Refusal, Stopped
+from speedrun.logs.figures import figures_file, figures_line
 from speedrun.logs.reading import LOG_SEPARATOR, RESUMED, SCRIPT_DIFFERS, read_runs
 from speedrun.presets import OLDER_GPT, architecture_of
 from speedrun.run.checkpoints import WEIGHTS_FILE, CheckpointFolder, Start, load_tensors, save_tensors
 from speedrun.run.config import Config, validates_at
+from speedrun.run.figures import matrices_of, matrix_figures, stage_reports
 from speedrun.run.forks import Fork
 from speedrun.run.launcher import StopRequest
 from speedrun.run.machine import choose_attention
 from speedrun.run.monitor import Monitor, machine_text
-from speedrun.run.tracking import Tracker, matrices_of
+from speedrun.run.tracking import Tracker
 
 PROGRESS_FORMAT = "{n}/{total} |{bar}| {remaining} left{postfix}"
 
@@ -71,6 +73,7 @@ class Supervisor(Monitor):
         self.fork: Fork | None = None
         self.kept: dict[int, Path] = {}  # the checkpoints that are never removed, by their steps
         self.last_step = config.steps
+        self.train_losses: list[float] = []  # since the last validation
 
     def use_fork(self, fork: Fork) -> None:
         self.fork, self.departure = fork, fork.departure()
@@ -92,7 +95,7 @@ class Supervisor(Monitor):
     def open_log(self, model: Any, optimizer: Any) -> None:
         self.optimizer = optimizer
         if rank() == 0 and (self.options.wandb or self.options.wandb_matrices):
-            self.tracker = Tracker(self.config, self.path.stem, world_size())
+            self.tracker = self.make_tracker()
         if rank() == 0 and not self.keeps_log:
             self.set_log_aside()
         if self.saved is None:
@@ -102,8 +105,15 @@ class Supervisor(Monitor):
         elif rank() == 0 and not self.keeps_log:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, self.saved["log"])  # the steps after the checkpoint are taken, and logged, again
+        if rank() == 0 and not self.keeps_log:
+            figures_file(self.path).unlink(missing_ok=True)
+            if self.saved and self.saved.get("figures"):
+                write_whole(figures_file(self.path), self.saved["figures"])
         if self.config.compiled and rank() == 0:
             print("Compiling; the clock starts afterwards.", flush=True)
+
+    def make_tracker(self) -> Tracker:
+        return Tracker(self.config, self.path.stem, world_size())
 
     def set_log_aside(self) -> None:
         """This run's earlier log. It is kept, under a hidden name, if it has diverged or no checkpoint holds it."""
@@ -111,10 +121,14 @@ class Supervisor(Monitor):
         if any(run.diverged or (run.last_step and self.saved is None) for run in runs):
             aside = self.path.with_name(f".{self.path.stem}-{uuid4().hex[:8]}.txt")
             print(f"The earlier log of this run is kept as {self.path.rename(aside)}.")
+            if figures_file(self.path).exists():
+                figures_file(self.path).rename(figures_file(aside))
         elif self.saved is None:
             self.path.unlink(missing_ok=True)
 
     def log(self, text: str, shown: str = "") -> None:
+        if text.startswith("step:") and self.train_losses:  # at the end, where it shifts no other field
+            text += f" train_loss:{math.fsum(self.train_losses) / len(self.train_losses):.5f}"
         if not self.keeps_log:
             with tqdm.external_write_mode():
                 super().log(text, shown)
@@ -177,7 +191,7 @@ class Supervisor(Monitor):
             if "host_random" in saved:  # a stage on a GPU may draw on the host too
                 torch.set_rng_state(saved["host_random"][rank()].clone())
         self.done, self.seconds, self.losses = saved["step"], saved["seconds"], saved["losses"]
-        self.last_validation = tuple(saved["last_validation"])
+        self.last_validation, self.train_losses = tuple(saved["last_validation"]), saved.get("train_losses", [])
         if self.done < self.last_step:
             self.open_bar()
         with self.clock_stopped():
@@ -192,7 +206,8 @@ class Supervisor(Monitor):
         """After the step, this sum would wait behind all the weights."""
         own = torch.stack([summed_loss, summed_loss.new_full((), self.request.heard)])
         self.sums = sum_over_ranks(own)
-        if self.tracker and self.options.wandb_matrices and validates_at(self.config, self.done + 1):
+        watches_matrices = rank() == 0 and (self.options.matrices or self.options.wandb_matrices)
+        if watches_matrices and validates_at(self.config, self.done + 1):
             self.before_step = {name: weight.clone() for name, weight in matrices_of(self.model).items()}
 
     def note_step(self) -> None:
@@ -209,7 +224,7 @@ class Supervisor(Monitor):
         (step, figures), self.unread = self.unread, None
         summed_loss, signals, is_finite = figures.tolist()
         self.request.agreed |= signals > 0
-        loss = summed_loss / self.config.batch_tokens
+        self.train_losses.append(loss := summed_loss / self.config.batch_tokens)
         if self.tracker:
             self.tracker.log_step(step, loss)
         if not math.isfinite(loss):
@@ -220,17 +235,23 @@ class Supervisor(Monitor):
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
         self.bar.update()
 
+    def note_figures(self, step: int) -> dict[str, float]:
+        figures, before, self.before_step = stage_reports(self.optimizer), self.before_step, {}
+        figures |= matrix_figures(before, self.model) if before else {}
+        if figures and rank() == 0 and not self.keeps_log:
+            with figures_file(self.path).open("a", encoding="utf-8") as file:
+                file.write(figures_line(step, figures))
+        return figures
+
     def validated(self, step: int, losses: dict[str, float]) -> None:
+        figures = self.note_figures(step) if step else {}
         step = step or self.done  # a fork's first validation
         if self.tracker:
             steps, seconds = step - self.last_validation[0], self.seconds - self.last_validation[1]
             speed = {"tokens_per_second": steps * self.config.batch_tokens / seconds} if steps else {}
-            self.tracker.log(step, {**losses, "train_time": self.seconds, **speed})
-            if self.before_step:
-                self.tracker.log_matrices(step, self.before_step, self.model)
-                self.before_step = {}
+            self.tracker.log(step, {**losses, "train_time": self.seconds, **speed, **figures})
         super().validated(step, losses)
-        self.losses[step] = losses["val_loss"]
+        self.losses[step], self.train_losses = losses["val_loss"], []
         if step == 0:
             self.open_bar()
         self.request.progressed()
@@ -279,7 +300,9 @@ class Supervisor(Monitor):
         if not all(weight.isfinite().all() for weight in weights.values()):
             return False  # the next step reports it
         clock = {"seconds": self.seconds, "last_validation": self.last_validation, "losses": self.losses}
+        figures = figures_file(self.path)
         try:
+            content |= {"train_losses": self.train_losses, "figures": figures.read_text() if figures.exists() else ""}
             content |= clock | {"model": weights, "run": self.run, "log": self.path.read_text("utf-8")}
             self.folder.save(step, content, kept_as)
         except (OSError, RuntimeError) as error:

@@ -7,17 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from optimizers import Clock, Schedule
-from optimizers.matrices import small_gram
-from optimizers.schedules import value_at
+from optimizers import Clock
 from optimizers.settings import list_entries
 from speedrun.run.config import Config
 
 PATIENCE_S = 20
-TOP_VALUES = 3
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -25,22 +19,6 @@ def settings_of(config: Config) -> dict[str, Any]:
     entries = (entry for entry in list_entries(config.recipe) if isinstance(entry.value, int | float | str))
     named = {"recipe": config.recipe_name, "data": str(config.data)}
     return plain | named | {f"recipe/{entry.key}": entry.value for entry in entries}
-
-
-def matrices_of(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.ndim == 2}
-
-
-def matrix_figures(before: Mapping[str, Tensor], model: nn.Module) -> dict[str, float]:
-    """‖ΔW‖/‖W‖ of the last step, and the largest singular values of ΔW and of W."""
-    figures = {}
-    for name, weight in matrices_of(model).items():
-        parts = {"update": weight.float() - before[name].float(), "weight": weight.float()}
-        figures[f"update_to_weight/{name}"] = float(parts["update"].norm() / parts["weight"].norm())
-        for kind, matrix in parts.items():
-            values = torch.linalg.eigvalsh(small_gram(matrix)).flip(0)[:TOP_VALUES].clamp(min=0).sqrt().tolist()
-            figures |= {f"{kind}_sigma{place}/{name}": value for place, value in enumerate(values, start=1)}
-    return figures
 
 
 @contextmanager
@@ -54,13 +32,15 @@ def without_input() -> Iterator[None]:
 
 
 class Tracker:
-    def __init__(self, config: Config, run_id: str, world_size: int) -> None:
+    def __init__(self, config: Config, run_id: str, world_size: int, **naming: str) -> None:
         self.config, self.run = config, None
         entries = list_entries(config.recipe)
-        scheduled = [entry for entry in entries if entry.name == "lr" or isinstance(entry.value, Schedule)]
+        scheduled = [
+            entry for entry in entries if entry.name == "lr" or hasattr(entry.value, "at")
+        ]  # a script has its own classes
         outermost = (one for one in scheduled if not any(one.key.startswith(f"{other.key}.") for other in scheduled))
         self.schedules = {f"{'lr' if one.name == 'lr' else 'schedule'}/{one.key}": one.value for one in outermost}
-        given = {"id": run_id, "resume": "allow", "config": settings_of(config) | {"world_size": world_size}}
+        given = {"id": run_id, "resume": "allow", **naming, "config": settings_of(config) | {"world_size": world_size}}
         given |= {"project": os.getenv("WANDB_PROJECT", "optimizer-speedrun")}
         for hint, mode in (("it is kept offline, for `wandb sync`", {}), ("it is off", {"mode": "offline"})):
             with self.guarded(hint), without_input():
@@ -88,12 +68,8 @@ class Tracker:
 
     def log_step(self, step: int, loss: float) -> None:
         clock = Clock(step - 1, self.config.steps, self.config.recipe.steps)
-        scheduled = {key: value_at(setting, clock) for key, setting in self.schedules.items()}
+        scheduled = {key: one.at(clock) if hasattr(one, "at") else one for key, one in self.schedules.items()}
         self.log(step, {"train_loss": loss, **scheduled})
-
-    def log_matrices(self, step: int, before: Mapping[str, Tensor], model: nn.Module) -> None:
-        with self.guarded():
-            self.log(step, matrix_figures(before, model))
 
     def finish(self, status: int) -> None:
         if self.run is not None:
