@@ -95,8 +95,9 @@ def test_a_report_is_part_of_the_compiled_step(tmp_path, graphs):
 
 def test_a_report_of_another_shape_is_refused(tmp_path):
     (tmp_path / "idea.py").write_text(IDEA.replace("weight.square()", "weight.flatten()"))
+    model = toy_model(recipe := load_recipe(str(tmp_path / "idea.py")))
     with pytest.raises(RecipeError, match="must be one number"):
-        build_optimizer(recipe := load_recipe(str(tmp_path / "idea.py")), toy_model(recipe))
+        synthetic_step(model, build_optimizer(recipe, model), 0)
 
 
 @pytest.mark.long
