@@ -18,7 +18,7 @@ import train_gpt
 from benchmarks.null_gpu.findings import REPORT_FORMAT, judge_script, judge_tour, report_text
 from benchmarks.null_gpu.launch import null_environment, run_rank
 from benchmarks.null_gpu.timeline import Interval, read_trace
-from optimizers import RecipeError
+from optimizers import RecipeError, TorchOptimizer
 from optimizers.checks import kinds_of_step
 from optimizers.engine.collectives import assign_shards
 from optimizers.stages.covariance import InputCovariance, input_reader
@@ -135,7 +135,10 @@ def telling_ranks(config: Config, ranks: int) -> list[int]:
         leaders.setdefault((source, groups[name], parameter.shape), name)
     work: dict[int, set[object]] = {rank: set() for rank in range(ranks)}
     for shards in assign_shards({name: parameters[name] for name in leaders.values()}, config.recipe, ranks):
-        first, stages = shards[0], tuple(type(stage) for stage in groups[shards[0].name].stages)
+        first = shards[0]
+        stages = tuple(
+            one.optimizer if isinstance(one, TorchOptimizer) else type(one) for one in groups[first.name].stages
+        )
         inputs = len(shards) if measured[first.name] else None
         work[first.owner].add((stages, torch.atleast_2d(first.parameter).shape, inputs))
     chosen, left = [], set().union(*work.values())

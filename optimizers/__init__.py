@@ -78,6 +78,7 @@ from optimizers.stages.spectral import (
     power_weights,
 )
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, OuterStep, TailAverage
+from optimizers.stages.wrapper import TorchOptimizer
 from optimizers.torch_optim.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
 from optimizers.torch_optim.newton import NewtonMuon
 
@@ -90,10 +91,10 @@ __all__ = [
     "Ramp", "Recipe", "RecipeError", "Repeat", "Residual", "RootWidth", "RotatedAdam", "RoundedMoments",
     "RowDirections", "RowFloor", "RowGains", "Scale", "Schedule", "SeriesPower", "Setting", "Shampoo",
     "ShardedOptimizer", "Sigmoid", "Sinkhorn", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "State", "Step",
-    "SummedNesterov", "Switch", "TailAverage", "TangentDecay", "Tone", "TonedDecay", "Toner", "TrackedBases",
-    "TrustGate", "TwoMemories", "TwoSidedPower", "Unrotate", "Warmup", "build_optimizer", "default_init", "fit_weights",
-    "load_recipe", "normal_init", "normal_sphere_init", "power_weights", "signed_gains_init", "uniform_init",
-    "uniform_sphere_init", "when",
+    "SummedNesterov", "Switch", "TailAverage", "TangentDecay", "Tone", "TonedDecay", "Toner", "TorchOptimizer",
+    "TrackedBases", "TrustGate", "TwoMemories", "TwoSidedPower", "Unrotate", "Warmup", "build_optimizer",
+    "default_init", "fit_weights", "load_recipe", "normal_init", "normal_sphere_init", "power_weights",
+    "signed_gains_init", "uniform_init", "uniform_sphere_init", "when",
 ]  # fmt: skip
 
 
@@ -118,7 +119,7 @@ def build_optimizer(
         check_choice("backend", backend, get_args(Backend))
     check_fit(recipe, model)
     if not isinstance(recipe, UncheckedRecipe):
-        check_start(recipe, model)
         check_run(recipe := with_work_due(recipe, steps), steps)
+        check_start(recipe, model)
     compiled = next(model.parameters()).is_cuda if compiled is None else compiled
     return ShardedOptimizer(recipe, model, steps, backend, compiled)

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import inspect
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,9 @@ from optimizers.settings import OFF, Entry, apply_changes, find_entries, list_en
 from optimizers.stage import RecipeError, Stage, is_ours, overrides
 from optimizers.stages.decompositions import CHOLESKY_FROM_STEP
 from optimizers.stages.sizes import Hyperball
+from optimizers.stages.trajectory import MasterCopy
+from optimizers.stages.wrapper import TorchOptimizer, is_wrapper, wrapper_in
+from optimizers.wrapper_trial import try_wrapper
 
 # Each kind of rare work, and the hook that says when it is due.
 RARE_WORK = {"absorb": "measurement", "prepare": "prepare_due", "refresh": "refresh_due"}
@@ -218,9 +222,67 @@ def check_schedules(entry: Entry, stage: Any, recipe: Recipe, steps: int) -> Non
                 pass  # a stage of the user's may insist on a schedule
 
 
+COLLECTIVE = re.compile(r"(all_reduce|all_gather|all_to_all|reduce_scatter)\w*|broadcast|get_rank|get_world_size")
+
+
+def names_reached(kind: type) -> set[str]:
+    """Those in a class of the user's, and in the functions and classes of the user's that it names."""
+    names, seen, waiting = set[str](), set[object](), list[Any](kind.__mro__)
+    while waiting:
+        thing = waiting.pop()
+        if thing not in seen and not f"{thing.__module__}.".startswith(("torch.", "builtins.")):
+            seen.add(thing)
+            names |= (own := set(names_in(thing)))
+            neighbours = getattr(sys.modules.get(thing.__module__), "__dict__", {})
+            waiting += [one for name in own if inspect.isfunction(one := neighbours.get(name)) or inspect.isclass(one)]
+    return names
+
+
+def check_wrapped_class(key: str, stage: TorchOptimizer) -> None:
+    kind, name = stage.optimizer, stage.optimizer.__name__
+    if "lr" in stage.settings:
+        raise RecipeError(f"{key} takes no lr. Give it to the Group.")
+    for setting in (setting for setting, value in stage.settings.items() if isinstance(value, Schedule)):
+        raise RecipeError(f"{key}.{setting} cannot be a schedule: only the learning rate of {name} can.")
+    for method, arguments, named, need in (
+        (kind, [[]], {"lr": 1, **stage.settings}, "take the parameters, lr and these settings"),
+        (kind.step, [None], {}, "step with no closure or other argument"),
+    ):
+        try:
+            inspect.signature(method).bind(*arguments, **named)
+        except TypeError as error:
+            raise RecipeError(f"{key}: {name} must {need}: {error}.") from None
+    if hasattr(kind, "train") and hasattr(kind, "eval"):
+        raise RecipeError(f"{key}: nothing would call `train` and `eval` of {name}. Write it as a stage.")
+    if found := sorted(filter(COLLECTIVE.fullmatch, names_reached(kind))):
+        raise RecipeError(
+            f"{key}: {name} uses `{found[0]}`, but only one rank steps each parameter, with the summed gradient. "
+            "Take its form for one device."
+        )
+
+
+def check_beside_wrapper(key: str, stages: Sequence[Stage], place: int) -> None:
+    """The stages before it map the gradient, and those after it map the weight."""
+    for at, stage in enumerate(stages):
+        name, has_update = type(stage).__name__, overrides(stage, "direction")
+        has_weight = overrides(stage, "constrain")
+        is_unfit = (has_update and has_weight) or overrides(stage, "map_back") or isinstance(stage, MasterCopy)
+        if at != place and (is_unfit or is_wrapper(stage)):
+            raise RecipeError(f"{key} takes the whole step, so {name} cannot be in its group.")
+        if at < place and has_weight:
+            raise RecipeError(f"{key} would discard the work of {name}. Put {name} after it.")
+        if at > place and has_update:
+            raise RecipeError(f"{name} maps the update, so it cannot follow {key}. Before it, it maps the gradient.")
+
+
 def check_run(recipe: Recipe, steps: int) -> None:
     for entry, lack in orphans(recipe).items():
         raise RecipeError(f"{entry.key} does nothing without {lack}. Move it, or turn it off.")
+    for entry in stage_entries(recipe):
+        if isinstance(entry.value, TorchOptimizer):
+            _, pattern, _, place = entry.route
+            check_wrapped_class(entry.key, entry.value)
+            check_beside_wrapper(entry.key, recipe.groups[str(pattern)].stages, int(place))
     distinct: dict[int, Entry] = {}
     for entry in list_entries(recipe):
         if entry.name == "lr" or is_stage(entry):
@@ -280,8 +342,13 @@ def check_fit(recipe: Recipe, model: nn.Module) -> None:
 
 
 def check_start(recipe: Recipe, model: nn.Module) -> None:
-    """Of the initial weights."""
+    """Of the initial weights, and of each `TorchOptimizer` on weights of their kinds."""
+    tried = set()
     for name, weight in model.named_parameters():
+        if weight.requires_grad and (wrapper := wrapper_in((group := recipe.group_of(name)).stages)):
+            if (kind := (group, weight.ndim, weight.dtype)) not in tried:
+                try_wrapper(wrapper, name, weight, isinstance(group.lr, Schedule))
+            tried.add(kind)
         is_held = weight.requires_grad and any(isinstance(stage, Hyperball) for stage in recipe.group_of(name).stages)
         if is_held and not weight.is_meta and not weight.any():
             raise RecipeError(

@@ -8,10 +8,13 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import reduce
 from typing import Any, TypeGuard
 
+import torch
+
 import optimizers
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Schedule, times
 from optimizers.stage import RecipeError, Stage, check_counts, is_ours
+from optimizers.stages.wrapper import is_wrapper
 
 GROUP_NAMES = [
     (r"^proj\.weight$", "head"),
@@ -54,14 +57,20 @@ def group_names(recipe: Recipe) -> dict[str, str]:
     return dict(zip(recipe.groups, numbered(names), strict=True))
 
 
+def fields_of(holder: Any) -> dict[str, bool]:
+    """The names of its settings, and whether each may be None. A `TorchOptimizer` has those of its class."""
+    if is_wrapper(holder):
+        return {"optimizer": False} | dict.fromkeys(holder.all_settings(), True)
+    if not is_dataclass(holder) or isinstance(holder, type):
+        return {}
+    return {field.name: field.default is None for field in fields(holder) if field.init}
+
+
 def with_fields(entry: Entry) -> Iterator[Entry]:
     yield entry
-    if is_dataclass(entry.value) and not isinstance(entry.value, type):
-        for field in fields(entry.value):
-            if field.init:
-                name, route = f"{entry.name}.{field.name}", (*entry.route, field.name)
-                value = getattr(entry.value, field.name)
-                yield from with_fields(Entry(entry.group, name, value, route, optional=field.default is None))
+    for name, optional in fields_of(entry.value).items():
+        value, route = getattr(entry.value, name), (*entry.route, name)
+        yield from with_fields(Entry(entry.group, f"{entry.name}.{name}", value, route, optional))
 
 
 def list_entries(recipe: Recipe) -> list[Entry]:
@@ -127,8 +136,8 @@ def kind_of(value: object) -> str:
 
 
 def known_names(recipe: Recipe) -> dict[str, Any]:
-    """Those of `optimizers`, and the recipe's own classes, which win."""
-    names = {name: getattr(optimizers, name) for name in optimizers.__all__}
+    """torch, those of `optimizers`, and the recipe's own classes, which win."""
+    names = {"torch": torch} | {name: getattr(optimizers, name) for name in optimizers.__all__}
     return names | {type(entry.value).__name__: type(entry.value) for entry in list_entries(recipe)}
 
 
@@ -168,7 +177,8 @@ def new_value(entry: Entry, text: str, scales: bool, recipe: Recipe) -> object:
     if new is None and entry.optional:
         wanted = kind_of(new)
     elif old is None:  # what a user's own stage takes in place of None is not known
-        is_numeric = isinstance(new, float) or is_ours(type(holder_of(entry, recipe)))
+        holder = holder_of(entry, recipe)
+        is_numeric = isinstance(new, float) or (is_ours(type(holder)) and not is_wrapper(holder))
         wanted = "a number or a schedule" if is_numeric else kind_of(new)
     else:
         wanted = kind_of(old)
@@ -212,8 +222,10 @@ def differences(old: Any, new: Any) -> dict[tuple[Any, ...], object]:
     if old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new):
         return {}
     pairs: dict[Any, tuple[Any, Any]]
+    if is_wrapper(old) and is_wrapper(new) and (old.optimizer, fields_of(old)) != (new.optimizer, fields_of(new)):
+        return {(): new}
     if isinstance(old, Recipe | Group) or (type(old) is type(new) and is_dataclass(old) and not isinstance(old, type)):
-        pairs = {one.name: (getattr(old, one.name), getattr(new, one.name)) for one in fields(old) if one.init}
+        pairs = {name: (getattr(old, name), getattr(new, name)) for name in fields_of(old)}
     elif isinstance(old, Mapping) and old and isinstance(next(iter(old.values())), Group) and list(old) == list(new):
         pairs = {pattern: (old[pattern], new[pattern]) for pattern in old}
     elif isinstance(old, Sequence) and old and isinstance(old[0], Stage) and len(new) <= len(old):

@@ -62,6 +62,8 @@ def signature_of(kind):
         named = {optimizers.NS12: "NS12"}.get(field.default) or repr(field.default).replace("'", '"')
         return field.name if field.default is MISSING else f"{field.name}={named}"
 
+    if kind is optimizers.TorchOptimizer:
+        return "TorchOptimizer(optimizer, **settings)"
     given = [field for field in fields(kind) if field.init]
     return f"{kind.__name__}({'*, ' * any(field.kw_only for field in given)}{', '.join(map(shown, given))})"
 
@@ -78,7 +80,7 @@ def test_the_guide_names_every_hook_of_a_stage():
     assert [name for name in vars(optimizers.Stage) if name[0] != "_" and not re.search(rf"`{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(5))
 def test_each_recipe_of_the_guide_takes_other_steps_than_muon(tmp_path, number):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing.md").read_text(), re.DOTALL)
     (tmp_path / "idea.py").write_text(examples[number])

@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from optimizers.engine.cpu import OnCpu
-from optimizers.engine.extensions import Branching, Drawing, Eager, Evaluating, Measuring, Preparing, extensions_for
+from optimizers.engine.extensions import (
+    Branching,
+    Drawing,
+    Eager,
+    Evaluating,
+    Measuring,
+    Preparing,
+    Wrapping,
+    extensions_for,
+)
 from optimizers.engine.saving import gather_state, scatter_state
 
 
-class ShardedOptimizer(OnCpu, Evaluating, Preparing, Measuring, Branching, Drawing, Eager):
+class ShardedOptimizer(OnCpu, Evaluating, Preparing, Measuring, Branching, Drawing, Eager, Wrapping):
     """The engine with all its extensions. All ranks call each method together."""
 
     def __init__(self, *arguments: Any, **named: Any) -> None:

@@ -26,6 +26,7 @@ from optimizers.noise import WORD
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Setting, value_at
 from optimizers.stage import Measurement, Stage, State, overrides
+from optimizers.stages.wrapper import INSTANCES, Instance, wrapper_in
 
 REFRESH_THREAD = "refresh"
 
@@ -125,6 +126,40 @@ class Eager(Engine):
         for stack in stacks:
             is_eager = any(stage.eager for stage in stack.group.stages)
             stack.step(run_stages if is_eager else self.run, live[stack.positions])
+
+
+class Wrapping(Engine):
+    """Give each parameter of a `TorchOptimizer` an instance of its class, on its owner.
+
+    No mask can undo the step of such a class. So the host waits to learn which parameters are live.
+    """
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.make_instances()
+
+    def rate_at(self, t: int, group: Group) -> float:
+        return value_at(group.lr, Clock(t, self.steps, self.recipe.steps))
+
+    def make_instances(self) -> None:
+        """As under one of torch's schedulers, the constructor gets the peak of the learning rate."""
+        self.instances: dict[str, Instance] = {}
+        for group, bound in self.groups.items():
+            if wrapper := wrapper_in(group.stages):
+                peak = max(self.rate_at(t, group) for t in range(self.steps))
+                shards = (shard for stack in self.stacks if stack.group is bound for shard in stack.shards)
+                self.instances |= {shard.name: wrapper.new_torch_instance(shard.weight(), peak) for shard in shards}
+
+    def sum_grads(self) -> Tensor:
+        live = super().sum_grads()
+        if stacks := [stack for stack in self.stacks if stack.shards[0].name in self.instances]:
+            is_live = dict(zip(self.parameters, live.cpu().tolist(), strict=True))
+            for stack in stacks:
+                names = [shard.name for shard in stack.shards]
+                due = {place: self.instances[name] for place, name in enumerate(names) if is_live[name]}
+                notes: Any = {INSTANCES: (due, self.rate_at(self.t, self.recipe.group_of(names[0])))}
+                stack.step_fields["notes"] = notes
+        return live
 
 
 class Drawing(Engine):
@@ -292,4 +327,5 @@ HOOKS: dict[type[Engine], tuple[str, ...]] = {
 
 def extensions_for(recipe: Recipe) -> list[type[Engine]]:
     stages = [stage for group in recipe.groups.values() for stage in group.stages]
-    return [kind for kind, hooks in HOOKS.items() if any(overrides(stage, hook) for stage in stages for hook in hooks)]
+    asked = [kind for kind, hooks in HOOKS.items() if any(overrides(stage, hook) for stage in stages for hook in hooks)]
+    return [*asked, Wrapping] if wrapper_in(stages) else asked

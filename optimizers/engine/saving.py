@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from optimizers.engine.collectives import Shard, broadcast
+from optimizers.engine.instance_state import check_instance_state, is_instance_key, load_instance, save_instance
 from optimizers.engine.optimizer import Engine, initial_state
 from optimizers.stage import RecipeError, State
+from optimizers.stages.wrapper import Instance, wrapper_in
 
 STATE_FORMAT = 1
 
@@ -27,6 +30,33 @@ def outline_by_name(engine: Engine) -> dict[str, State]:
     return by_name
 
 
+def instances_of(engine: Engine) -> dict[str, Instance]:
+    """This rank's. The engine of a script has none unless its recipe has a `TorchOptimizer`."""
+    return getattr(engine, "instances", {})
+
+
+def instance_state_from_owner(engine: Engine, shard: Shard) -> State:
+    """Its keys and shapes are known only to the owner. If it cannot be saved, every rank says so."""
+    message: list[Any] = [None]
+    if instance := instances_of(engine).get(shard.name):
+        try:
+            message = [save_instance(instance)]
+        except RecipeError as error:
+            message = [error]
+    if dist.is_initialized():
+        dist.broadcast_object_list(message, shard.owner)
+    if isinstance(message[0], RecipeError):
+        raise message[0]
+    return message[0]
+
+
+def load_instances(engine: Any, by_name: Mapping[str, State]) -> None:
+    if instances_of(engine):
+        engine.make_instances()
+    for name, instance in instances_of(engine).items():
+        load_instance(instance, by_name[name])
+
+
 def gather_state(engine: Engine) -> dict[str, Any]:
     """A copy of all state, on the CPU of every rank. Only one tensor of another rank is on the device at a time."""
     engine.finish_step()
@@ -41,6 +71,9 @@ def gather_state(engine: Engine) -> dict[str, Any]:
             stacked = own[first][key] if first in own else torch.empty_like(outline, device=engine.device)
             for shard, value in zip(shards, broadcast(stacked, first.owner), strict=True):
                 saved[shard.name][key][shard.rows].copy_(value)
+        if wrapper_in(engine.recipe.group_of(first.name).stages):
+            for shard in shards:
+                saved[shard.name] |= instance_state_from_owner(engine, shard)
     return {"format": STATE_FORMAT, "t": engine.t, "steps": engine.steps, "state": saved}
 
 
@@ -54,7 +87,11 @@ def scatter_state(engine: Engine, saved: Mapping[str, Any]) -> None:
     if odd := expected.keys() ^ given.keys():
         raise RecipeError(f"the saved state is of another model: only one of them has {min(odd)}")
     for name, outline in expected.items():
-        found, wanted = ({key: list(value.shape) for key, value in state.items()} for state in (given[name], outline))
+        declared = given[name]
+        if wrapper := wrapper_in(engine.recipe.group_of(name).stages):
+            check_instance_state(name, declared, wrapper, engine.parameters[name])
+            declared = {key: value for key, value in declared.items() if not is_instance_key(key)}
+        found, wanted = ({key: list(value.shape) for key, value in state.items()} for state in (declared, outline))
         if found != wanted:
             raise RecipeError(f"the saved state of {name} is {found}, but this recipe and model need {wanted}")
     engine.finish_step()
@@ -62,4 +99,5 @@ def scatter_state(engine: Engine, saved: Mapping[str, Any]) -> None:
         for key, stacked in stack.state.items():
             for shard, value in zip(stack.shards, stacked, strict=True):
                 value.copy_(given[shard.name][key][shard.rows])
+    load_instances(engine, given)
     engine.t = saved["t"]

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 
 from optimizers import RecipeError, ShardedOptimizer, load_recipe
 from optimizers.checks import check_fit, check_start, trial_device
+from optimizers.engine.instance_state import save_instance
+from optimizers.engine.saving import instances_of, load_instances
 from optimizers.inits import generator_states, seeded
 from optimizers.recipes import empty_module
 from optimizers.settings import list_entries, with_changes
@@ -140,14 +142,16 @@ def take_steps(job: Job, model: nn.Module, optimizer: Any, outcome: Outcome) -> 
     if job.checkpoint is None:
         outcome.marks["the initial weights"] = checksum(model.parameters())
     else:
-        weights, saved, generator = pickle.loads(job.checkpoint)
+        weights, saved, wrapped, generator = pickle.loads(job.checkpoint)
         model.load_state_dict(weights)
         for state, values in zip(states, saved, strict=True):
             state.update(values)
+        load_instances(optimizer, wrapped)
         torch.set_rng_state(generator)
     for place, t in visits[2:] if job.checkpoint else visits:
         if place == 2:
-            outcome.checkpoint = pickle.dumps((model.state_dict(), states, torch.get_rng_state()))
+            wrapped = {name: save_instance(instance) for name, instance in instances_of(optimizer).items()}
+            outcome.checkpoint = pickle.dumps((model.state_dict(), states, wrapped, torch.get_rng_state()))
         optimizer.t = t
         optimizer.zero_grad()
         tokens = torch.randint(TOY_VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(t)).to(optimizer.device)

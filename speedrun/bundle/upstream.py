@@ -6,7 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from optimizers.engine.cpu import OnCpu
-from optimizers.engine.extensions import Evaluating, Measuring, extensions_for
+from optimizers.engine.extensions import Evaluating, Measuring, Wrapping, extensions_for
 from optimizers.engine.optimizer import Engine, initial_state
 from optimizers.late_read import LateRead
 from speedrun.bundle.host import INIT, OPTIMIZER, Host
@@ -41,6 +41,14 @@ class Hosted(Engine):
     def has_diverged(self) -> bool:
         """Whether a gradient of the last step was not finite. That step changed nothing."""
         return self.was_finite is not None and not self.was_finite.tolist()
+
+
+class HostedWrapping(Hosted, Wrapping):
+    """Each trial has new instances of the classes of `torch.optim`."""
+
+    def restart(self) -> None:
+        super().restart()
+        self.make_instances()
 
 
 MARK = "# Written by `speedrun bundle --upstream`."
@@ -156,7 +164,8 @@ def edits_of_the_loop(config: "Config", host: Host) -> dict[tuple[int, int], str
 
 def write_upstream_script(config: "Config", host: Host, has_trials: bool = True, for_cpu: bool = False) -> str:
     """`has_trials` says that a launch may hold several. `for_cpu` adds the routes that only make a CPU faster."""
-    optimizer = OptimizerText(config, None, more_extensions=[Hosted, OnCpu] if for_cpu else [Hosted])
+    hosted = HostedWrapping if Wrapping in extensions_for(config.recipe) else Hosted
+    optimizer = OptimizerText(config, None, more_extensions=[hosted, OnCpu] if for_cpu else [hosted])
     source = SETTINGS.format(
         import_line=optimizer.import_line, seed_line=seed_line(config.seed), recipe=optimizer.recipe
     )

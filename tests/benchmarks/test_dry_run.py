@@ -77,6 +77,13 @@ def test_other_families_of_stages_compile_nothing_late(dry_run, recipe):
     assert not report["faults"] and report["graphs"], said
 
 
+def test_classes_of_torch_optim_run_beside_the_compiled_model(dry_run):
+    kinds = {"embed": "Adafactor", "head": "AdamW", "vectors": "NAdam"}
+    changes = [f"--set={group}.Adam=TorchOptimizer(torch.optim.{kind})" for group, kind in kinds.items()]
+    report, said = dry_run("--recipe=muon", *changes, *QUICK, "--nproc-per-node=1")
+    assert not report["faults"] and report["graphs"] and "Wrapping.sum_grads" in said, said
+
+
 def test_a_wait_in_an_ordinary_step_is_found(dry_run, tmp_path):
     stage = "    def direction(self, update, step):\n        return update / update.norm().item()"
     report, _ = dry_run(idea(tmp_path, stage), *QUICK, "--no-compile")
