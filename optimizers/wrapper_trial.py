@@ -1,6 +1,6 @@
 """Try the class of a `TorchOptimizer` on small tensors, and refuse one that the engine would get wrong."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,19 +25,17 @@ def made_up(like: Sequence[Tensor], sizes: Sequence[float], seed: int) -> list[T
     ]
 
 
-def steps(weights: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
-    """The gradients. A class that draws random numbers gets the same ones in each trial."""
-    for t, sizes in enumerate(SIZES):
-        with seeded(t):
-            yield t, made_up(weights, sizes, seed=t + 1)
+def gradients(weights: list[Tensor]) -> list[list[Tensor]]:
+    return [made_up(weights, sizes, seed) for seed, sizes in enumerate(SIZES, start=1)]
 
 
+@seeded(0)  # so that a class that draws random numbers gets the same ones in each trial
 def together(stage: TorchOptimizer, weights: list[Tensor]) -> list[Tensor]:
     parameters = [nn.Parameter(weight.clone()) for weight in weights]
     optimizer = stage.optimizer(parameters, lr=max(RATES), **stage.settings)
     if [group.get("lr") for group in optimizer.param_groups] != [max(RATES)]:
         raise RecipeError(f"{stage.optimizer.__name__} must make one parameter group, with the lr that it is given.")
-    for t, grads in steps(weights):
+    for t, grads in enumerate(gradients(weights)):
         optimizer.param_groups[0]["lr"] = RATES[t]
         for parameter, grad in zip(parameters, grads, strict=True):
             parameter.grad = grad
@@ -45,17 +43,18 @@ def together(stage: TorchOptimizer, weights: list[Tensor]) -> list[Tensor]:
     return [parameter.detach() for parameter in parameters]
 
 
+@seeded(0)
 def resumed(instance: Instance, weight: Tensor) -> Instance:
-    with seeded(0):
-        load_instance(new := Instance(instance.stage, weight, max(RATES)), save_instance(instance))
+    load_instance(new := Instance(instance.stage, weight, max(RATES)), save_instance(instance))
     return new
 
 
+@seeded(0)
 def apart(
     stage: TorchOptimizer, weights: list[Tensor], rates: Sequence[float] = RATES, saved_before: Sequence[int] = ()
 ) -> list[Tensor]:
     instances = [Instance(stage, weight, max(RATES)) for weight in weights]
-    for t, grads in steps(weights):
+    for t, grads in enumerate(gradients(weights)):
         if t in saved_before:
             instances = list(map(resumed, instances, weights))
         weights = [
@@ -73,14 +72,10 @@ def try_wrapper(stage: TorchOptimizer, name: str, parameter: Tensor, has_schedul
     """On a CPU, with the dtype and the number of dimensions of that parameter."""
     kind = stage.optimizer.__name__
     weights = made_up([torch.empty(shape, dtype=parameter.dtype) for shape in SHAPES[parameter.ndim]], (1, 0.1), 0)
-    trials = [
-        lambda: together(stage, weights),
-        lambda: apart(stage, weights),
-        lambda: apart(stage, weights, saved_before=SAVED_BEFORE),
-        lambda: apart(stage, weights, rates=[RATES[0], *(30 * rate for rate in RATES[1:])]),
-    ]
     try:
-        plain, ours, after_saving, faster = (seeded(0)(trial)() for trial in trials)
+        plain, ours = together(stage, weights), apart(stage, weights)
+        after_saving = apart(stage, weights, saved_before=SAVED_BEFORE)
+        faster = apart(stage, weights, rates=[RATES[0], *(30 * rate for rate in RATES[1:])])
     except RecipeError:
         raise
     except Exception as error:
