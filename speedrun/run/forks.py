@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from optimizers import RecipeError, State, TorchOptimizer
+from optimizers.engine.instance_state import check_instance_state, is_instance_key, save_instance
 from optimizers.engine.optimizer import Engine, initial_state
 from optimizers.engine.saving import STATE_FORMAT, scatter_state
+from optimizers.stages.wrapper import is_wrapper
 from speedrun.disk import text_checksum
 from speedrun.errors import Refusal
 from speedrun.logs.reading import FORKED, NOT_THE_BENCHMARK
@@ -69,15 +72,29 @@ class Fork:
         for name, parameter in optimizer.parameters.items():
             weight, stored = torch.atleast_2d(parameter.detach())[None], self.saved["optimizer"]["state"].get(name, {})
             earlier = [plain_name(one) for one in stages_of(name, self.identity)]
+            stage: Any
             for stage in optimizer.recipe.group_of(name).stages:
                 kind, outline = plain_name(type(stage).__name__), initial_state([stage], weight.to("meta"))
-                if kind in earlier and has_shapes(stored, outline):
+                if is_wrapper(stage):
+                    kept = kept_instance_state(name, stored, stage, parameter)
+                    state[name] |= kept or save_instance(stage.new_torch_instance(parameter.detach(), lr=1))
+                    fresh |= set() if kept else {stage.optimizer.__name__}
+                elif kind in earlier and has_shapes(stored, outline):
                     state[name] |= {key: stored[key] for key in outline}
                 elif outline:
                     state[name] |= {key: value[0].cpu() for key, value in initial_state([stage], weight).items()}
                     fresh.add(kind)
         scatter_state(optimizer, {"format": STATE_FORMAT, "t": self.step, "steps": optimizer.steps, "state": state})
         return sorted(fresh)
+
+
+def kept_instance_state(name: str, stored: State, stage: TorchOptimizer, parameter: Tensor) -> State:
+    """Empty unless the checkpoint's run had the same class of torch.optim."""
+    try:
+        check_instance_state(name, stored, stage, parameter)
+    except RecipeError:
+        return {}
+    return {key: value for key, value in stored.items() if is_instance_key(key)}
 
 
 def has_shapes(stored: Mapping[str, Any], outline: Mapping[str, Any]) -> bool:

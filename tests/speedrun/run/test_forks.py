@@ -116,3 +116,10 @@ def test_kept_checkpoints_are_not_replaced_by_another_run(home):
     assert "holds checkpoints" in finish(home, *NEWTON, "--checkpoint-dir=trunk", "--keep-at=3", ranks=1, status=2)
     with pytest.raises(Refusal, match="damaged"):
         Fork(home / "trunk/kept-step-000003.pt", toy_config())
+
+
+def test_a_torch_optimizer_starts_afresh_in_a_fork_and_keeps_its_state_in_the_next(trunk, home):
+    run = [*NEWTON, "--set=embed.Adam=TorchOptimizer(torch.optim.NAdam)"]
+    first = f"--from={trunk[0]}/trunk/kept-step-000016.pt"
+    assert "afresh: NAdam\n" in finish(home, *run, first, "--checkpoint-dir=trunk", "--keep-at=30", ranks=1)
+    check_unchanged_fork(home, logged_losses(next(home.glob("logs/*.txt"))), run, at=30, ranks=1)
