@@ -10,7 +10,7 @@ from optimizers.inits import seeded
 from optimizers.stage import RecipeError
 from optimizers.stages.wrapper import Instance, TorchOptimizer
 
-SHAPES = {0: [(), ()], 1: [(32,), (64,)], 2: [(64, 32), (32, 96)]}
+SHAPES: dict[int, list[tuple[int, ...]]] = {0: [(), ()], 1: [(32,), (64,)], 2: [(64, 32), (32, 96)]}
 RATES = (0.02, 0.01, 0.03, 0.02, 0.01, 0.02)
 # Of the two gradients on each step. They vary widely, or else Adam would hide a clip of the global norm.
 SIZES = ((1, 1), (1e-3, 1e-2), (0.1, 100), (30, 1e-3), (1, 0.1), (0.1, 1))

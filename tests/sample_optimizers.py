@@ -18,7 +18,7 @@ class Handmade(torch.optim.Optimizer):
             for p in (p for p in group["params"] if p.grad is not None):
                 state = self.state[p]
                 if not state:
-                    state.update(mean=torch.zeros_like(p, dtype=torch.float32), past=[], phase="early", size=0.0)
+                    state.update(mean=torch.zeros_like(p, dtype=torch.float32), past=[], phase="early", size=1.0)
                 if group["count"] == 5:
                     state.update(phase="late", first=p.grad.float().sum(0, keepdim=True))
                 state["past"] = [*state["past"], p.grad][-self.depth :]

@@ -57,7 +57,7 @@ def test_recipes_lists_the_settings_of_the_class():
     [
         ("import torch\n", "import torch, pytest\n", "imports pytest"),
         ("torch.optim.Adafactor", "torch.optim.LBFGS", "no closure"),
-        ("size=0.0", "size=0.0, odd=range(3)", "cannot be saved"),
+        ("size=1.0", "size=1.0, odd=range(3)", "cannot be saved"),
     ],
 )
 def test_refusals_come_before_the_run(idea, old, new, message):
