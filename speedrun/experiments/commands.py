@@ -18,7 +18,14 @@ from speedrun.experiments.cluster import Cluster
 from speedrun.experiments.forking import plan_branch, plan_trunk
 from speedrun.experiments.freezing import Draft, describe, freeze, plan_seeds
 from speedrun.experiments.runner import ranks_of_a_run, reopen_crashed, run_attempts, standing
-from speedrun.experiments.sweep import grid_points, rank_variants, ranking_text, read_variant, variant_folder
+from speedrun.experiments.sweep import (
+    SWEEP_PICTURE,
+    grid_points,
+    rank_variants,
+    ranking_text,
+    read_variant,
+    variant_folder,
+)
 from speedrun.logs.reports import as_json
 from speedrun.logs.result import MANIFEST
 from speedrun.presets import BENCHMARK, NODE_GPUS, check_ranks
@@ -37,7 +44,7 @@ from speedrun.run.preflight import (
     usual_preset,
 )
 
-RUNNING, PICTURE = "running the attempt in", "sweep.png"
+RUNNING = "running the attempt in"
 
 
 def variant_config(options: Namespace, recipe: str, changes: tuple[str, ...] = (), host: Host | None = None) -> Config:
@@ -192,6 +199,6 @@ def sweep(options: Namespace) -> int:
         run_to_the_end(attempts, options.retry_crashed, cluster)
     rows = rank_variants(attempts)
     print(as_json(rows) if options.json else ranking_text(rows))
-    draw_sweep(rows, options.out / PICTURE)
-    print(f"Picture: {options.out / PICTURE}", file=sys.stderr)
+    draw_sweep(rows, options.out / SWEEP_PICTURE)
+    print(f"Picture: {options.out / SWEEP_PICTURE}", file=sys.stderr)
     return int(any(outcome == "crashed" for one in attempts for outcome in one.outcomes.values()))

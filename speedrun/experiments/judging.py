@@ -10,7 +10,7 @@ from pathlib import Path
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, gather_whole
 from speedrun.experiments.record import Leaderboard, Record, Row, checked_result
-from speedrun.experiments.sweep import check_rankable, rank_variants, ranking_text
+from speedrun.experiments.sweep import SWEEP_PICTURE, check_rankable, rank_variants, ranking_text
 from speedrun.logs import reports
 from speedrun.logs.reading import read_source
 from speedrun.logs.result import Evidence, Result, loss_fields, score
@@ -57,7 +57,8 @@ def compare(options: Namespace) -> None:
 
 
 def rank_attempts(options: Namespace) -> None:
-    attempts = [Attempt.open(folder) for folder in {folder.resolve(): folder for folder in options.folders}.values()]
+    folders = [path for path in options.folders if path.name != SWEEP_PICTURE] or options.folders  # as from OUT/*
+    attempts = [Attempt.open(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
     check_rankable(attempts)
     rows = rank_variants(attempts)
     print(reports.as_json(rows) if options.json else ranking_text(rows))

@@ -12,7 +12,7 @@ from speedrun.logs import rules
 from speedrun.logs.reading import Run
 from speedrun.logs.reports import TASK_SETTINGS, check_one_task, printable
 
-MOST_VARIANTS = 256
+MOST_VARIANTS, SWEEP_PICTURE = 256, "sweep.png"
 
 
 def split_values(text: str, separator: str = ",") -> list[str]:

@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend
 from optimizers import Group
 from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.optimizer import Engine, initial_state
+from optimizers.stages.wrapper import wrapper_in
 from speedrun.errors import Refusal
 from speedrun.run.config import Config
 
@@ -149,8 +150,9 @@ def outline_weights(config: Config) -> dict[str, Tensor]:
 
 def matrix_state_bytes(group: Group, shape: tuple[int, ...], dtype: torch.dtype) -> int:
     weight = torch.empty(shape, dtype=dtype, device="meta")
+    wrapped = 2 * weight.nbytes if wrapper_in(group.stages) else 0  # a guess: as much as Adam keeps
     try:
-        return sum(value.nbytes for value in initial_state(group.stages, weight).values())
+        return wrapped + sum(value.nbytes for value in initial_state(group.stages, weight).values())
     except Exception:  # a user's stage may read values, which a meta tensor lacks; a faulty one is reported later
         return GUESSED_COPIES * 4 * weight.numel()
 

@@ -66,6 +66,9 @@ def test_forks_of_late_changes_give_the_losses_of_whole_runs_and_cannot_be_submi
         "Forked variants share the steps up to 20 or 28" in speedrun("rank", trunk.folder, late.folder, blend.folder)[1]
     )
 
+    assert (tmp_path / "forked/sweep.png").exists() and speedrun("rank", trunk.folder, *tmp_path.glob("forked/*"))[
+        0
+    ] == 0
     assert "are whole, unlike those asked for" in speedrun(*sweep, "--fork-at=20", "--seeds=1", "--out=whole")[2]
     assert "are forked after step 20" in speedrun(*sweep, "--seeds=1", "--out=forked")[2]
     assert "Repeat the sweep" in speedrun("attempt", "--out", late.folder, "--seeds=2")[2]
