@@ -144,7 +144,7 @@ class Attempt:
 
     @property
     def trunk_folder(self) -> Path | None:
-        return self.branch and self.folder.resolve().with_name(self.branch.trunk)
+        return self.folder.resolve().with_name(self.branch.trunk) if self.branch else None
 
     @property
     def last_step(self) -> int:

@@ -91,7 +91,7 @@ def draw_search(
     heights = [0.5 + 2.8 * lines, 0.4 + ranking_height(rows)]
     with rc_context(STYLE):
         figure = Figure(figsize=(12, sum(heights)), layout="constrained")
-        trials, confirmed = figure.subfigures(2, height_ratios=heights)
+        trials, confirmed = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
         panels = trials.subplots(lines, columns, sharey=True, squeeze=False)
         for axis, axes in zip(space, panels.flat, strict=False):
             draw_trials(axes, axis, points, differences)

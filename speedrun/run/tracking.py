@@ -68,7 +68,9 @@ class Tracker:
 
     def log_step(self, step: int, loss: float) -> None:
         clock = Clock(step - 1, self.config.steps, self.config.recipe.steps)
-        scheduled = {key: one.at(clock) if hasattr(one, "at") else one for key, one in self.schedules.items()}
+        scheduled: dict[str, Any] = {
+            key: one.at(clock) if hasattr(one, "at") else one for key, one in self.schedules.items()
+        }
         self.log(step, {"train_loss": loss, **scheduled})
 
     def finish(self, status: int) -> None:
