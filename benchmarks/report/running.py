@@ -124,7 +124,8 @@ def profile(bench: Bench) -> Iterator[str]:
     whole_steps(ours, batches := batches_of(config, bench.device), bench.device, 2)
     bench.figures["step_ms"] = whole_steps(ours, batches, bench.device, 3)
     yield f"a step of muon takes {bench.figures['step_ms']:.1f} ms; attention: {ours.attention}"
-    with torch.profiler.profile() as profiler:
+    activities = None if bench.has_numbers else [torch.profiler.ProfilerActivity.CPU]  # CUPTI needs a real driver
+    with torch.profiler.profile(activities=activities) as profiler:
         whole_steps(ours, batches, bench.device, 1)
     order = "self_device_time_total" if bench.device.type == "cuda" else "self_cpu_time_total"
     rows = sorted(profiler.key_averages(), key=lambda row: -getattr(row, order))[:25]

@@ -68,7 +68,10 @@ def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe):
     has_tf32 = recipe in ("frontier", "soap-toner")
     assert [name for name in parts if "tf32" in name] == ["optimizer: product tf32"] * has_tf32
     # 6 FLOPs for each weight and token: the simulation has seen every product of the model.
-    assert parts["model: product bf16"]["tflop"] == pytest.approx(6 * 768 * (144 * 768 + 50304) * 65536e-12, rel=0.01)
+    flops = 6 * 768 * (144 * 768 + 50304) * 65536
+    if recipe == "soap-toner":  # ZZᵀ of each layer's four inputs, at 94 positions of each sequence
+        flops += 12 * 2 * (3 * 768**2 + 3072**2) * 94 * 64
+    assert parts["model: product bf16"]["tflop"] == pytest.approx(flops / 1e12, rel=0.01)
 
 
 @pytest.mark.parametrize("recipe", ["muloco", "muown", "dynmuon", "kl-soap", "shampoo"])
