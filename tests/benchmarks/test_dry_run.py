@@ -57,9 +57,16 @@ def attention_of(report):
     return [name.split()[-1] for name in report["estimated"]["parts"] if "attention" in name]
 
 
-@pytest.mark.parametrize("recipe", EXPECTED)
-def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe):
-    (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe)
+# Triton takes ten minutes over frontier's kernels.
+@pytest.mark.parametrize(
+    ("recipe", "triton"),
+    [
+        *((recipe, "--no-triton" if recipe == "frontier" else "--triton") for recipe in EXPECTED),
+        pytest.param("frontier", "--triton", marks=pytest.mark.slow),
+    ],
+)
+def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe, triton):
+    (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe, triton)
     assert not report["faults"] and len(report["kinds"]) == kinds, said
     assert {(wait["thread"], wait["place"].partition(":")[0]) for wait in report["waits"]} == set(waits)
     assert report["attention"] == "cuDNN" and attention_of(report) == ["cudnn"]

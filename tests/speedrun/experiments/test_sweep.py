@@ -47,7 +47,8 @@ def test_a_sweep_ranks_its_variants_over_shared_seeds(tmp_path, monkeypatch):
     assert fast["steps_to_reach"] == pytest.approx(sum(reached) / 2) and fast["seconds_to_reach"] > 0
     status, table, told = speedrun(*command)
     assert "never" in table and "step 2.0 ± 0.0" in table
-    assert (status, told) == (0, "") and f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
+    assert (status, told) == (0, f"Picture: {tmp_path / 'sweep.png'}\n")
+    assert f"{slow['difference']:+.5f} ± {slow['interval']:.5f}" in table
 
     folders = [base["folder"], slow["folder"], base["folder"]]
     assert speedrun("rank", *folders) == (0, table, "")
