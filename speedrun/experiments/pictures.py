@@ -19,18 +19,23 @@ COLOURS = {"better": "tab:green", "worse": "tab:red", "unclear": "tab:gray"}
 PANELS_IN_A_ROW, NAME_WIDTH = 4, 60
 
 
-def label_of(row: dict[str, Any]) -> str:
+def labels_of(rows: Sequence[dict[str, Any]]) -> list[str]:
+    [baseline] = [row["variant"] for row in rows if row["baseline"]]
+    return [label_of(row, row["variant"].removeprefix(f"{baseline} ")) for row in rows]
+
+
+def label_of(row: dict[str, Any], name: str) -> str:
     remarks = {
         "baseline": row["baseline"],
         f"{len(row['failed'])} failed": row["failed"],
         f"{row['steps']} steps": not row["same_length"],
     }
     said = ", ".join(remark for remark, holds in remarks.items() if holds)
-    return textwrap.fill(row["variant"] + f" ({said})" * bool(said), NAME_WIDTH)
+    return textwrap.fill(name + f" ({said})" * bool(said), NAME_WIDTH)
 
 
 def ranking_height(rows: Sequence[dict[str, Any]]) -> float:
-    return 1.2 + 0.2 * len(rows) * (1 + max(label_of(row).count("\n") + 0.6 for row in rows))
+    return 1.2 + 0.2 * len(rows) * (1 + max(label.count("\n") + 0.6 for label in labels_of(rows)))
 
 
 def draw_ranking(axes: Axes, rows: Sequence[dict[str, Any]]) -> None:
@@ -44,7 +49,7 @@ def draw_ranking(axes: Axes, rows: Sequence[dict[str, Any]]) -> None:
         axes.plot(by_seed, [place] * len(by_seed), "|", color="black", alpha=0.5, markersize=9)
         axes.errorbar(row["difference"], place, xerr=row["interval"], fmt="o", color=colour, capsize=3)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [label_of(row) for row in rows])
+    axes.set_yticks(range(len(rows)), labels_of(rows))
     axes.set(
         ylim=(len(rows) - 0.5, -0.5), xlabel="loss less the baseline's: each seed, and the mean with its 95% interval"
     )
