@@ -23,14 +23,14 @@ def read_figures(log: Path) -> dict[int, dict[str, float]]:
     """By step. A last line that a crash has cut short is left out."""
     if not (path := figures_file(log)).exists():
         return {}
-    lines, found = [line for line in path.read_bytes().splitlines() if line.strip()], {}
+    lines, found = [line for line in path.read_bytes().splitlines(keepends=True) if line.strip()], {}
     for number, line in enumerate(lines, start=1):
         try:
             if (saved := json.loads(line))["format"] != FIGURES_FORMAT:
-                raise Refusal(f"{path} has format {saved['format']}; this release reads format {FIGURES_FORMAT}.")
+                raise Refusal(f"{path} has format {saved['format']!r}; this release reads format {FIGURES_FORMAT}.")
             figures = saved["figures"].items()
             found[int(saved["step"])] = {name: math.inf if one is None else float(one) for name, one in figures}
         except (ValueError, KeyError, TypeError, AttributeError):
-            if number < len(lines):
+            if line.endswith(b"\n"):
                 raise Refusal(f"line {number} of {path} is not as a run wrote it.") from None
     return found

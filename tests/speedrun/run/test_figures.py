@@ -76,7 +76,7 @@ def test_a_line_that_was_cut_short_is_left_out_and_other_damage_is_refused(tmp_p
     line, path = figures_line(1, {"a/b": 2.0}), figures_file(log := tmp_path / "log.txt")
     path.write_bytes(b"\xef\xbb\xbf" + (line + line[:20]).replace("\n", "\r\n").encode())
     assert read_figures(log) == {1: {"a/b": 2.0}}
-    for text, message in ((f"[]\n{line}", "line 1"), (json.dumps({"format": 2}), "format 2")):
+    for text, message in ((f"{line}[]\n", "line 2"), (json.dumps({"format": 2}), "format 2")):
         path.write_text(text)
         with pytest.raises(Refusal, match=message):
             read_figures(log)
