@@ -150,6 +150,9 @@ class Search:
             "difference": difference,
             "interval": interval,
             "verdict": "failed" if interval is None else rules.judge(difference, interval),
+            "at_an_end": [
+                one.key for one in self.axes if one.kind != "choice" and confirmed[best][one.key] in one.values
+            ],
             "command": shlex.join([*words, "--out", str(out)]),
             "confirmed": rank_variants(list(confirmed)),
         }
@@ -174,6 +177,8 @@ def result_text(result: dict[str, Any], trials: int, counts_steps: bool) -> str:
     what = "The loss, with its steps counted," if counts_steps else "The loss"
     difference = with_interval(result["difference"], result["interval"], 5)
     lines += [f"Result: {result['best']}", f"{what} less the baseline's is {difference}: {result['verdict']}."]
+    if ends := result["at_an_end"]:
+        lines.append(f"At an end of its range: {', '.join(ends)}. A wider range may do better.")
     return printable("\n".join([*lines, f"Next: {result['command']}"]))
 
 
