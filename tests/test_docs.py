@@ -13,7 +13,12 @@ from speedrun.cli import speedrun_parser
 from speedrun.run.options import trainer_parser
 from speedrun.run.preflight import config_elsewhere
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("records/not_the_benchmark/*_methods/*.md")]
+PAGES = [
+    *ROOT.glob("*.md"),
+    *ROOT.glob("docs/*.md"),
+    *ROOT.glob("records/not_the_benchmark/*_methods/*.md"),
+    *ROOT.glob("records/not_the_benchmark/*_search/*.md"),
+]
 
 
 def anchors(page):
