@@ -1,6 +1,6 @@
 """Fork a sweep's variants from its baseline, and make each forked run wait for its checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from optimizers import Recipe
 from speedrun.disk import check_room
@@ -57,14 +57,18 @@ def plan_branch(attempt: Attempt, variant: Config, trunk: Attempt, baseline: Con
     attempt.branch = branch_for(variant, trunk, baseline, step)
 
 
-def awaits(attempt: Attempt, seed: int, unended: Sequence[tuple[Attempt, int]]) -> bool:
-    """Whether the run that this one is forked from is among those that have not ended."""
-    return bool(trunk := attempt.trunk_folder) and any(
-        at == seed and one.folder.resolve() == trunk for one, at in unended
-    )
+def ready(
+    jobs: Sequence[tuple[Attempt, int]], running: Sequence[tuple[Attempt, int]] = ()
+) -> Iterator[tuple[Attempt, int]]:
+    """The jobs that are not forked from one of these runs, which have not ended."""
+    folders = {attempt: attempt.folder.resolve() for attempt in dict([*jobs, *running])}
+    trunks = {attempt: attempt.trunk_folder for attempt in folders}
+    unended = {(folders[attempt], seed) for attempt, seed in (*jobs, *running)}
+    return ((attempt, seed) for attempt, seed in jobs if (trunks[attempt], seed) not in unended)
 
 
 def check_trunks(jobs: Sequence[tuple[Attempt, int]]) -> None:
+    could_start = set(ready(jobs))
     for attempt, seed in jobs:
         if attempt.branch is None or attempt.trunk_folder is None:
             continue
@@ -72,6 +76,6 @@ def check_trunks(jobs: Sequence[tuple[Attempt, int]]) -> None:
         if trunk.fingerprint != attempt.branch.fingerprint:
             raise Refusal(f"{trunk.folder} is not the attempt from which {attempt.folder} was forked.")
         has_failed = trunk.outcomes.get(seed) in ("crashed", "diverged")
-        if not (attempt.forked_checkpoint(seed).exists() or has_failed or awaits(attempt, seed, jobs)):
+        if not (attempt.forked_checkpoint(seed).exists() or has_failed or (attempt, seed) not in could_start):
             hint = "Give a new --out." if seed in trunk.outcomes else "Repeat the sweep, which runs its baseline first."
             raise Refusal(f"{trunk.folder} has no checkpoint of seed {seed} at step {attempt.branch.step}. {hint}")

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import Attempt, check_logs, ended_run, lost_seeds
 from speedrun.experiments.cluster import JOB_FILE, Cluster, SlurmTry
-from speedrun.experiments.forking import awaits, check_trunks
+from speedrun.experiments.forking import check_trunks, ready
 from speedrun.experiments.freezing import check_inputs
 from speedrun.experiments.tries import CRASHED, Try, try_kind
 from speedrun.logs import rules
@@ -171,9 +171,8 @@ def work_through(jobs: list[tuple[Attempt, int]], place: Machine | Cluster, hear
     progress = Progress(jobs)
     try:
         while (jobs or running) and not heard:
-            unended = [*jobs, *((one.attempt, one.seed) for one in running)]
-            ready = (job for job in jobs if not awaits(*job, unended))
-            if starting := list(islice(ready, place.room - len(running))):
+            under_way = [(one.attempt, one.seed) for one in running]
+            if starting := list(islice(ready(jobs, under_way), place.room - len(running))):
                 for attempt in dict.fromkeys(attempt for attempt, _ in starting):
                     check_inputs(attempt)
                 jobs = [job for job in jobs if job not in starting]

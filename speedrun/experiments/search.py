@@ -23,6 +23,7 @@ from speedrun.experiments.space import Point, changes_at, next_points, read_spac
 from speedrun.experiments.sweep import rank_variants, ranking_text, variant_folder, with_interval
 from speedrun.logs import rules
 from speedrun.logs.reports import as_json, printable
+from speedrun.logs.result import MANIFEST
 from speedrun.run.config import Config
 
 SEARCH_FORMAT, SEARCH_FILE, PICTURE = 1, "search.json", "search.png"
@@ -76,7 +77,7 @@ class Search:
 
     def trial(self, number: int, baseline: Attempt) -> Attempt | None:
         """None if the recipe refuses this point, although it takes each end of each axis."""
-        if (folder := self.options.out / f"trial-{number:03d}").joinpath("attempt.json").exists():
+        if (folder := self.options.out / f"trial-{number:03d}").joinpath(MANIFEST).exists():
             (found := Attempt.open(folder)).ranks = baseline.ranks
             return found
         try:

@@ -76,7 +76,9 @@ class Supervisor(Monitor):
         self.train_losses: list[float] = []  # since the last validation
 
     def use_fork(self, fork: Fork) -> None:
-        self.fork, self.departure = fork, fork.departure()
+        self.fork = fork
+        if rank() == 0:  # only its header is written, and this reads all the shards
+            self.departure = fork.departure()
 
     def use_folder(self, folder: CheckpointFolder, start: Start, run: dict[str, Any]) -> None:
         self.folder, self.run, self.path = folder, run, self.config.log_dir / start.log_name
