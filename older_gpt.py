@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from optimizers import cpu
 from optimizers.engine.optimizer import upcast
-from train_gpt import MLP, Attention, ChunkedLoss, softmax_error
+from train_gpt import MLP, Attention, ChunkedLoss
 
 
 class OlderAttention(Attention):
@@ -41,6 +42,11 @@ class OlderBlock(nn.Module):
         dtype = torch.bfloat16 if self.is_bf16 else x.dtype
         x = x + self.attn(older_norm(x, dtype)) / self.depth_scale
         return x + self.mlp(older_norm(x, dtype))
+
+
+@cpu.shortcut(cpu.softmax_error_in_place)
+def softmax_error(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor:
+    return exp_logits / total - (torch.arange(exp_logits.size(-1), device=total.device) == targets[:, None]).float()
 
 
 def uncapped_chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor) -> tuple[Tensor, Any]:

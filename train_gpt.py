@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from optimizers import Recipe, build_optimizer, cpu, load_recipe
+from optimizers import Recipe, build_optimizer, load_recipe
 from optimizers.engine.collectives import rank, sum_over_ranks, world_size
 from optimizers.engine.optimizer import Engine, compiled_by_shape, upcast
 from optimizers.inits import seed_everything
@@ -135,24 +135,20 @@ def capped(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor, bias: Tensor) -> tuple[Tensor, Any]:
-    """The summed loss, and its gradient in x.
-
-    The gradients in the weight and the bias are added to `grads`, if any.
-    """
-    logits, shrink = capped(upcast(F.linear(x, weight, bias)))
-    total = (exp_logits := logits.exp()).sum(-1, keepdim=True)  # a capped logit cannot overflow
-    loss = (total.log() - logits.gather(-1, targets[:, None])).sum()
+    """The summed loss, and its gradient in x. Those in the weight and the bias are added to `grads`, if any."""
+    z, at_targets = F.linear(x, weight, bias), (torch.arange(len(x), device=x.device)[:, None], targets[:, None])
+    (logits, shrink), (right, its_shrink) = capped(upcast(z)), capped(upcast(z[at_targets]))
+    total = (exp_logits := logits.exp_()).sum(-1, keepdim=True)  # a capped logit cannot overflow
+    loss = (total.log() - right).sum()
     if not grads:
         return loss, None
-    error = softmax_error(exp_logits, total, targets).mul_(shrink.pow_(3)).to(x.dtype)
-    grads[0].add_(error.T @ x)
-    grads[1].add_(error.sum(0, dtype=grads[1].dtype))
-    return loss, error @ weight
-
-
-@cpu.shortcut(cpu.softmax_error_in_place)
-def softmax_error(exp_logits: Tensor, total: Tensor, targets: Tensor) -> Tensor:
-    return exp_logits / total - (torch.arange(exp_logits.size(-1), device=total.device) == targets[:, None]).float()
+    # This is `total` times the gradient in z. The division comes later, so that one pass over the logits is enough.
+    error = exp_logits.mul_(shrink.pow_(3)).to(x.dtype)
+    error[at_targets] = ((right.exp() - total) * its_shrink**3).to(x.dtype)
+    both = error.T @ (F.pad(x, (0, 8), value=1) / total).to(x.dtype)  # the ones give the bias's; 8 keep rows aligned
+    grads[0].add_(both[:, :-8])
+    grads[1].add_(both[:, -1])
+    return loss, (error @ weight / total).to(x.dtype)
 
 
 class ChunkedLoss(torch.autograd.Function):

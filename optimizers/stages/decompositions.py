@@ -10,7 +10,8 @@ from optimizers import cpu
 from optimizers.matrices import identities, row_norms
 
 CHOLESKY_FROM_STEP = 10  # before it, a Gram matrix has seldom reached full rank
-CHOLESKY_UP_TO_SIDE = 768
+BATCHED_UP_TO_SIDE = 768  # torch's batched Cholesky is made for small matrices
+BAND_ROWS = 768
 
 
 def eigendecompose(symmetric: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,27 +35,44 @@ def householder_q(z: Tensor) -> Tensor:
     return torch.linalg.householder_product(*torch.geqrf(z))
 
 
-def cholesky_q(z: Tensor) -> Tensor:
-    """The same up to signs, by three batched rounds of LLᵀ = ZᵀZ + δI and Z ← Z·L⁻ᵀ in float64 (@mohamad-amin).
+def lower_gram(x: Tensor) -> Tensor:
+    """The lower triangle of XXᵀ. Little of the upper one is computed."""
+    square = x.new_empty(len(x), x.size(1), x.size(1))
+    for end in range(BAND_ROWS, x.size(1) + BAND_ROWS, BAND_ROWS):
+        square[:, end - BAND_ROWS : end, :end] = x[:, end - BAND_ROWS : end] @ x[:, :end].mT
+    return square.tril_()
 
-    A matrix whose Q is not orthogonal to within 1e-3 is done again by Householder's method.
+
+def cholesky_rounds(z: Tensor) -> Tensor:
+    """Twice LLᵀ = ZᵀZ + δI and Z ← Z·L⁻ᵀ, in float64 and from columns of norm 1.
+
+    The first δ is just above the rounding of ZᵀZ, so that L exists. That round leaves a condition number of about
+    √δ/σₙ, from which the second, with δ = 0, reaches Q.
     """
-    side, columns = z.size(-1), z.mT.double()
-    identity = identities(columns, size=side)
+    columns = z.mT.double()
     columns = columns / row_norms(columns).clamp(min=1e-300)
-    for shift in (11 * side * (2 * side**2 + side) * 2**-53, 0, 0):
-        factor = torch.linalg.cholesky_ex(columns @ columns.mT + shift * identity).L
-        columns = torch.linalg.solve_triangular(factor, columns, upper=False)
-    basis = columns.mT.to(z.dtype)
-    failed = ~((basis.mT @ basis - identity).abs().amax((-2, -1)) < 1e-3)
+    for shift in (8 * z.size(-1) * 2**-53, 0):
+        (square := lower_gram(columns)).diagonal(dim1=-2, dim2=-1).add_(shift)
+        columns = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(square).L, columns, upper=False)
+    return columns.mT.to(z.dtype)
+
+
+def cholesky_q(z: Tensor) -> Tensor:
+    """The same Q up to signs, mostly from large products (shifted Cholesky-QR, after @mohamad-amin).
+
+    A matrix whose Q is not orthogonal to within 1e-4 is done again by Householder's method.
+    """
+    basis = torch.cat([cholesky_rounds(part) for part in z.split(len(z) if z.size(-1) <= BATCHED_UP_TO_SIDE else 1)])
+    (error := lower_gram(basis.mT)).diagonal(dim1=-2, dim2=-1).sub_(1)
+    failed = ~(torch.linalg.vector_norm(error, torch.inf, dim=(-2, -1)) < 1e-4)
     if failed.any():
         basis[failed] = householder_q(z[failed])
     return basis
 
 
 def prefers_cholesky(z: Tensor, t: int) -> bool:
-    """A GPU takes Householder's method one matrix at a time; on a CPU that method is the faster."""
-    return z.is_cuda and t >= CHOLESKY_FROM_STEP and z.size(-1) <= CHOLESKY_UP_TO_SIDE
+    """A GPU takes Householder's method a few columns at a time; on a CPU that method is the faster."""
+    return z.is_cuda and t >= CHOLESKY_FROM_STEP
 
 
 @cpu.shortcut(lambda z, t: cpu.householder_q_by_panels(z))

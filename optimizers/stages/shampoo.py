@@ -55,8 +55,12 @@ def iterate_root(p: Tensor, x: Tensor, rounds: int, times: Callable[[Tensor, Ten
         a, b, c = ROOT_ROUNDS[min(index, len(ROOT_ROUNDS) - 1)]
         z = a / ROOT_SAFETY * one + b / ROOT_SAFETY**5 * p + c / ROOT_SAFETY**9 * times(p, p)
         x = times(z, x)
-        if index < rounds - 1:
+        if index == rounds - 1:
+            break
+        if index < len(ROOT_ROUNDS) - 1:  # while P's least eigenvalues are near TF32's rounding, Z² could lose them
             p = times(times(z, times(times(z, p), z)), z)
+        else:
+            p = times(times(square := times(z, z), p), square)
     return x
 
 

@@ -5,7 +5,8 @@ from benchmarks.counts import count_step
 
 def test_on_eight_ranks_the_counts_meet_their_goals():
     plain, ours = (count_step(is_ours, "muon", 8) for is_ours in (False, True))
-    assert ours["model_flops"] == plain["model_flops"] and ours["optimizer_flops"] < 0.8 * plain["optimizer_flops"]
+    assert ours["model_flops"] == plain["model_flops"] + 2 * 8 * 50304 * 65536  # the columns that give the head's bias
+    assert ours["optimizer_flops"] < 0.8 * plain["optimizer_flops"]
     assert ours["sent_bytes"] < 0.8 * plain["sent_bytes"] and ours["hidden_share"] > 0.6
     assert ours["peak_bytes"] < 0.4 * plain["peak_bytes"]
 

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from optimizers import Group, Newton, Recipe, Soap, build_optimizer, cpu
 from optimizers.cpu import householder_q_by_panels
+from optimizers.stages import decompositions
 from optimizers.stages.decompositions import cholesky_q
 
 
@@ -21,11 +22,25 @@ def awkward_products(side):
 @pytest.mark.parametrize("method", [cholesky_q, householder_q_by_panels])
 def test_each_way_to_a_basis_gives_the_q_of_qr(method, monkeypatch):
     monkeypatch.setattr(cpu, "PANELS_ABOVE_SIDE", 299)
+    monkeypatch.setattr(decompositions, "BAND_ROWS", 128)
     z = awkward_products(300)
     q = method(z.clone())
     assert_close(q.mT @ q, torch.eye(300).expand_as(q), atol=1e-4, rtol=0)
     assert ((q.mT @ z).tril(-1).norm(dim=1) <= 1e-5 * z.norm(dim=1)).all()
     assert_close((q[0] * torch.linalg.qr(z[0].double()).Q).sum(0).abs(), torch.ones(300).double(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("batched_up_to", [0, 768])
+def test_two_rounds_of_cholesky_are_enough_unless_the_rank_is_exactly_low(batched_up_to, monkeypatch):
+    monkeypatch.setattr(decompositions, "BATCHED_UP_TO_SIDE", batched_up_to)
+    monkeypatch.setattr(decompositions, "BAND_ROWS", 128)
+    again, householder_q = [], decompositions.householder_q
+    monkeypatch.setattr(decompositions, "householder_q", lambda z: again.append(z) or householder_q(z))
+    steep = with_spectrum(300, 300, torch.logspace(0, -12, 300, dtype=torch.float64))[0].float()
+    z = torch.cat([steep[None], awkward_products(300)])
+    q, exact = cholesky_q(z), torch.linalg.qr(z.double()).Q
+    assert torch.equal(torch.cat(again), z[-1:])  # float32's rounding gives all the others full rank
+    assert_close((q * exact).sum(1).abs()[:-1], torch.ones(4, 300).double(), atol=1e-5, rtol=0)
 
 
 def test_after_newton_soap_learns_the_preconditioned_gradient():
