@@ -142,8 +142,7 @@ def chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor, 
     loss = (total.log() - right).sum()
     if not grads:
         return loss, None
-    # This is `total` times the gradient in z. The division comes later, so that one pass over the logits is enough.
-    error = exp_logits.mul_(shrink.pow_(3)).to(x.dtype)
+    error = exp_logits.mul_(shrink.pow_(3)).to(x.dtype)  # total × the gradient in z; dividing later saves a pass over z
     error[at_targets] = ((right.exp() - total) * its_shrink**3).to(x.dtype)
     both = error.T @ (F.pad(x, (0, 8), value=1) / total).to(x.dtype)  # the ones give the bias's; 8 keep rows aligned
     grads[0].add_(both[:, :-8])

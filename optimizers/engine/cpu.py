@@ -13,9 +13,11 @@ from optimizers.engine.collectives import Shard
 from optimizers.engine.extensions import Refreshing
 from optimizers.engine.optimizer import Stack
 from optimizers.recipe import Recipe
+from optimizers.stages.moments import Adam
 from optimizers.stages.newton_schulz import fastest_backend
+from optimizers.stages.sizes import Decay
 
-CPU_STACK_ENTRIES = 2**20
+CPU_STACK_ENTRIES, FUSED_FROM_ENTRIES = 2**20, 2**18
 
 
 def cut_to_size(shard: Shard) -> list[Shard]:
@@ -23,6 +25,36 @@ def cut_to_size(shard: Shard) -> list[Shard]:
     height = math.ceil(len(rows) / math.ceil(shard.weight().numel() / CPU_STACK_ENTRIES))
     cuts = [slice(top, min(top + height, rows.stop)) for top in rows[::height]]
     return [Shard(shard.name, shard.parameter, cut, shard.owner) for cut in cuts]
+
+
+def is_large_adamw(stack: Stack) -> bool:
+    stages: list[Any] = stack.group.stages
+    if list(map(type, stages)) not in ([Adam], [Adam, Decay]) or not stages[0].corrected:
+        return False
+    weight = stack.shards[0].weight()
+    is_plain = weight.dtype == torch.float32 and all(one.weight().is_contiguous() for one in stack.shards)
+    return is_plain and weight.numel() >= FUSED_FROM_ENTRIES
+
+
+def fused_adamw(stack: Stack) -> None:
+    """`Adam` and `Decay` in one pass over the memory, by torch's kernel. The corrections go into its lr and its ε."""
+    adam, *decay = map(vars, stack.group.stages)
+    state, lr, betas = stack.state, float(stack.group.lr), {key: float(adam[key]) for key in ("beta1", "beta2")}
+    for key, beta in (("mean_mass", adam["beta1"]), ("square_mass", adam["beta2"])):
+        state[key].mul_(beta).add_(1 - beta)
+    for at, (shard, grad) in enumerate(zip(stack.shards, stack.summed_grads(), strict=True)):
+        weight, root = shard.weight(), float(state["square_mass"][at, 0]) ** 0.5
+        gain = root / float(state["mean_mass"][at, 0])
+        moments = ([state[key][at].view_as(weight)] for key in ("mean", "square"))
+        rates = {
+            "lr": lr * gain,
+            "eps": adam["eps"] * root,
+            "weight_decay": sum(float(one["rate"]) for one in decay) / gain,
+        }
+        settings: dict[str, Any] = betas | rates | {"amsgrad": False, "maximize": False}
+        torch._fused_adamw_([weight], [grad.contiguous()], *moments, [], [torch.tensor(math.inf)], **settings)
+        if shard.slot is not None:
+            shard.slot.copy_(weight)
 
 
 class OnCpu(Refreshing):
@@ -53,9 +85,14 @@ class OnCpu(Refreshing):
         if not self.is_eager_cpu:
             return super().step_stacks(stacks, live)
         are_all_live = bool(live.all())  # looking at a mask costs a CPU less than applying it
-        return self.for_each(
-            stacks, lambda stack: stack.step(self.run, None if are_all_live else live[stack.positions])
-        )
+
+        def step(stack: Stack) -> None:
+            if are_all_live and is_large_adamw(stack):
+                fused_adamw(stack)
+            else:
+                stack.step(self.run, None if are_all_live else live[stack.positions])
+
+        return self.for_each(stacks, step)
 
     def start_refresh(self, stacks: list[Stack], t: int) -> None:
         if self.refreshes_at_once:
