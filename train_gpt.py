@@ -137,7 +137,7 @@ def capped(z: Tensor) -> tuple[Tensor, Tensor]:
 def chunk_loss(x: Tensor, targets: Tensor, grads: list[Tensor], weight: Tensor, bias: Tensor) -> tuple[Tensor, Any]:
     """The summed loss, and its gradient in x. Those in the weight and the bias are added to `grads`, if any."""
     z, at_targets = F.linear(x, weight, bias), (torch.arange(len(x), device=x.device)[:, None], targets[:, None])
-    (logits, shrink), (right, its_shrink) = capped(upcast(z)), capped(upcast(z[at_targets]))
+    (logits, shrink), (right, its_shrink) = capped(upcast(z)), capped(upcast(z.gather(-1, targets[:, None])))
     total = (exp_logits := logits.exp_()).sum(-1, keepdim=True)  # a capped logit cannot overflow
     loss = (total.log() - right).sum()
     if not grads:

@@ -206,3 +206,9 @@ def test_batches_follow_the_benchmarks_rule(tmp_path, monkeypatch, ranks):
             assert inputs.size(1) == CONFIG.seq_len
             assert (inputs.flatten().tolist(), targets.flatten().tolist()) == (tokens[:-1], tokens[1:])
             position += BATCH
+
+
+def test_a_negative_target_is_an_error_and_not_the_last_token():
+    model, tokens = train_gpt.build_model("muon", 64, 1, 16, 8), torch.zeros(1, 4, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        model(tokens, tokens - 1)
