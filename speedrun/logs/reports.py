@@ -83,7 +83,7 @@ def verdict_text(result: Result) -> str:
     if result.earliest_step is not None:
         outlook = f"The earliest step that passes is {result.earliest_step}."
         if spare := report["spare_steps"]:
-            outlook += f" A run that is about {spare} step{'s' * (spare > 1)} shorter would probably pass too."
+            outlook += f" About {spare} step{'s' * (spare > 1)} could be dropped from {result.step}."
     elif more := report["more_runs"]:
         runs = f"{more} more run{'s' * (more > 1)}"
         outlook = f"No step passes. If the mean holds, about {runs} would do at step {report['more_runs_step']}."
