@@ -45,14 +45,14 @@ def fused_adamw(stack: Stack) -> None:
     for at, (shard, grad) in enumerate(zip(stack.shards, stack.summed_grads(), strict=True)):
         weight, root = shard.weight(), float(state["square_mass"][at, 0]) ** 0.5
         gain = root / float(state["mean_mass"][at, 0])
-        moments = ([state[key][at].view_as(weight)] for key in ("mean", "square"))
+        mean, square = (state[key][at].view_as(weight) for key in ("mean", "square"))
         rates = {
             "lr": lr * gain,
             "eps": adam["eps"] * root,
             "weight_decay": sum(float(one["rate"]) for one in decay) / gain,
         }
         settings: dict[str, Any] = betas | rates | {"amsgrad": False, "maximize": False}
-        torch._fused_adamw_([weight], [grad.contiguous()], *moments, [], [torch.tensor(math.inf)], **settings)
+        torch._fused_adamw_([weight], [grad.contiguous()], [mean], [square], [], [torch.tensor(math.inf)], **settings)
         if shard.slot is not None:
             shard.slot.copy_(weight)
 

@@ -57,12 +57,14 @@ def attention_of(report):
     return [name.split()[-1] for name in report["estimated"]["parts"] if "attention" in name]
 
 
-# Triton takes ten minutes over frontier's kernels.
+MANY_KERNELS = ("frontier", "soap-toner")  # Triton takes minutes over them
+
+
 @pytest.mark.parametrize(
     ("recipe", "triton"),
     [
-        *((recipe, "--no-triton" if recipe == "frontier" else "--triton") for recipe in EXPECTED),
-        pytest.param("frontier", "--triton", marks=pytest.mark.slow),
+        *((recipe, "--no-triton" if recipe in MANY_KERNELS else "--triton") for recipe in EXPECTED),
+        *(pytest.param(recipe, "--triton", marks=pytest.mark.slow) for recipe in MANY_KERNELS),
     ],
 )
 def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe, triton):

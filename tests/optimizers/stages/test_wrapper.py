@@ -127,6 +127,7 @@ def test_the_weights_are_those_of_the_plain_class_and_a_saved_run_goes_on(name):
     assert_equal(start, before)
 
 
+@pytest.mark.long
 def test_three_ranks_do_the_same_and_share_saved_state_with_one(tmp_path):
     torch.save({name: run_with_saving(named_recipe(name))[0] for name in STAGES}, tmp_path / "starts.pt")
     for result in on_ranks(3, fresh_and_resumed, tmp_path):

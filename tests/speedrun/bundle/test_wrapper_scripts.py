@@ -32,6 +32,7 @@ def idea(tmp_path, monkeypatch):
     return path
 
 
+@pytest.mark.long
 def test_the_script_alone_has_the_losses_of_the_run(tmp_path, idea):
     checked = check_script(toy_config("--recipe", idea, "--steps=12", *CHANGES))
     script = write_script(checked.config)

@@ -51,6 +51,7 @@ def test_reports_are_of_whole_parameters_on_three_ranks(watched):
     assert figures[16]["weight_sigma1/proj.weight"] == pytest.approx(top, rel=1e-4)
 
 
+@pytest.mark.long
 def test_a_resumed_run_has_the_same_figures_and_training_losses(watched):
     home, log = watched
     before = figures_file(log).read_text(), read_runs(log)[0].train_losses
