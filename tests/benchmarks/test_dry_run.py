@@ -57,18 +57,19 @@ def attention_of(report):
     return [name.split()[-1] for name in report["estimated"]["parts"] if "attention" in name]
 
 
-MANY_KERNELS = ("frontier", "soap-toner")  # Triton takes minutes over them
+# Triton takes minutes over these recipes' kernels. So the quick form leaves it out, and runs one rank.
+MANY_KERNELS, QUICK_FORM = ("frontier", "soap-muon", "soap-toner"), "--no-triton --rank=0"
 
 
 @pytest.mark.parametrize(
-    ("recipe", "triton"),
+    ("recipe", "options"),
     [
-        *((recipe, "--no-triton" if recipe in MANY_KERNELS else "--triton") for recipe in EXPECTED),
-        *(pytest.param(recipe, "--triton", marks=pytest.mark.slow) for recipe in MANY_KERNELS),
+        *((recipe, QUICK_FORM if recipe in MANY_KERNELS else "") for recipe in EXPECTED),
+        *(pytest.param(recipe, "", marks=pytest.mark.slow) for recipe in MANY_KERNELS),
     ],
 )
-def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe, triton):
-    (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe, triton)
+def test_the_benchmarks_script_runs_through_all_its_phases(dry_run, recipe, options):
+    (kinds, waits), (report, said) = EXPECTED[recipe], dry_run("--recipe", recipe, *options.split())
     assert not report["faults"] and len(report["kinds"]) == kinds, said
     assert {(wait["thread"], wait["place"].partition(":")[0]) for wait in report["waits"]} == set(waits)
     assert report["attention"] == "cuDNN" and attention_of(report) == ["cudnn"]
