@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 from optimizers.stage import RecipeError, check_counts, check_positive
 
-Setting: TypeAlias = float | Any  # a number or a Schedule; when a stage runs, a Schedule has become a 0-d tensor
+Setting: TypeAlias = float | Any  # a number or a Schedule; when a stage runs, it may have become a 0-d tensor
+SETTING_TYPES = (Setting, Setting | None, "Setting", "Setting | None")
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def check_roots(bench: Bench) -> Iterator[str]:
     basis = torch.linalg.qr(torch.randn(side, side, device=bench.device).double()).Q
     for slope in (1, 2):
         values = torch.arange(1, side + 1, device=bench.device).double() ** -slope
-        covariance = (basis * (values := values / values.mean()) @ basis.T).float()
+        covariance = (basis * (values := values / values.mean()) @ basis.T).float()[None]
         ours, plain = powers_by_products(covariance, powers, 0.001), powers_by_eigenvalues(covariance, powers, 0.001)
         bench.require(ours is not None, "the Cholesky factorisation failed")
         for power, *factors in zip(powers, ours or plain, plain, strict=True):

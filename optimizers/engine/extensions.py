@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from optimizers.engine.optimizer import (
     where_live,
     working_state,
 )
+from optimizers.late_read import LateRead
 from optimizers.noise import WORD
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Setting, value_at
@@ -31,11 +32,22 @@ from optimizers.stages.wrapper import INSTANCES, Instance, wrapper_in
 REFRESH_THREAD = "refresh"
 
 
-def change_state(stack: Stack, change: Callable[[State], None], live: Tensor) -> None:
-    mask = None if live.is_cpu and live.all() else live[stack.positions]
+def store_in_place(stored: State, changed: State, mask: Tensor | None) -> None:
+    """The stored tensors stay the same ones, since views of them, or kernels of another stream, may be in use."""
+    store_state(replaced := dict(stored), changed, mask)
+    for key in (key for key in changed if replaced[key] is not stored[key]):
+        stored[key].copy_(replaced[key])
+
+
+def mask_of(stack: Stack, live: Tensor | None) -> Tensor | None:
+    """None means all. Rare work may wait to learn that, which saves it a masked copy of the whole state."""
+    return None if live is None else live[stack.positions]
+
+
+def change_state(stack: Stack, change: Callable[[State], None], mask: Tensor | None) -> None:
     state = working_state(stack.state, mask)
     change(state)
-    store_state(stack.state, state, mask)
+    store_in_place(stack.state, state, mask)
 
 
 class Refreshing(Engine):
@@ -43,7 +55,8 @@ class Refreshing(Engine):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        # A solver is a chain of small kernels. At the default priority each would queue behind a product of the model.
+        self.stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         self.thread = ThreadPoolExecutor(1, REFRESH_THREAD)
         self.pending: Future[None] | None = None
 
@@ -72,9 +85,10 @@ class Refreshing(Engine):
 
     @torch.no_grad()
     def refresh(self, t: int, stack: Stack) -> None:
+        mask = mask_of(stack, None if self.live.all() else self.live)
         for stage in stack.group.stages:
             if stage.refresh_due(t):
-                change_state(stack, partial(stage.refresh, t), self.live)
+                change_state(stack, partial(stage.refresh, t), mask)
 
     def finish_refresh(self) -> None:
         """The host waits until the refresh has been launched, and the current stream until it has run."""
@@ -185,20 +199,36 @@ class Preparing(Engine):
         for stack in self.stacks:
             for stage in (stage for stage in stack.group.stages if stage.prepare_due(self.t)):
                 grad = upcast(torch.stack(stack.summed_grads()).reshape(stack.shape))
-                change_state(stack, partial(stage.prepare, where_live(live[stack.positions], grad, 0.0)), live)
+                mask = mask_of(stack, None if live.all() else live)
+                change_state(stack, partial(stage.prepare, where_live(mask, grad, 0.0)), mask)
         return live
 
 
-def absorb_once(stage: Stage, measured: Tensor, readers: list[tuple[Stack, int]], live: Tensor) -> None:
-    """For matrices that share their state, each given by its stack and its place there. The first live one leads."""
-    stored = [{key: stack.state[key][at : at + 1] for key in stage.shared_state} for stack, at in readers]
-    masks = [live[stack.positions[at : at + 1]] for stack, at in readers]
-    state = working_state(stored[-1], masks[-1])
-    for own, mask in list(zip(stored, masks, strict=True))[-2::-1]:
-        state = {key: where_live(mask, own[key], value) for key, value in state.items()}
-    stage.absorb(where_live(torch.cat(masks).any(), measured[None], 0.0), state)
-    for own, mask in zip(stored, masks, strict=True):
-        store_state(own, state, mask)
+class Reader(NamedTuple):
+    """A matrix, among those that read one input and share their state."""
+
+    stored: State  # views `[1, ...]` of its stack's state
+    mask: Tensor | None
+
+
+def leading_state(readers: list[Reader]) -> State:
+    """That of the first reader that is live."""
+    state = readers[-1].stored
+    for stored, mask in reversed(readers[:-1]):
+        state = {key: where_live(mask, stored[key], value) for key, value in state.items()}
+    return state
+
+
+def absorb_once(stage: Stage, inputs: dict[Tensor, list[Reader]]) -> None:
+    """One call for measurements of one shape, whatever the number of their readers."""
+    leading = [leading_state(readers) for readers in inputs.values()]
+    state = {key: upcast(torch.cat([one[key] for one in leading])) for key in stage.shared_state}
+    masks = ([mask for _, mask in readers if mask is not None] for readers in inputs.values())
+    measured = [one.where(torch.cat(own).any(), 0) if own else one for one, own in zip(inputs, masks, strict=True)]
+    stage.absorb(torch.stack(measured), state)
+    for at, readers in enumerate(inputs.values()):
+        for stored, mask in readers:
+            store_in_place(stored, {key: value[at : at + 1] for key, value in state.items()}, mask)
 
 
 class Measuring(Engine):
@@ -242,24 +272,27 @@ class Measuring(Engine):
         trained = {name for name, parameter in self.parameters.items() if parameter.grad is not None}
         for measurement in (measurement for measurement in self.probes if measurement.due(self.t)):
             if trained or live.any() or not self.finite:  # only a rank with no gradients must wait for the answer
-                self.absorb(measurement, self.probes[measurement].collect(trained), live)
+                are_all_live = LateRead(live.all())  # read while the ranks sum their measurements
+                measured = self.probes[measurement].collect(trained)
+                self.absorb(measurement, measured, None if are_all_live.tolist() else live)
         self.arm(self.t + 1)
         return live
 
-    def absorb(self, measurement: Measurement, measured: Mapping[str, Tensor], live: Tensor) -> None:
+    def absorb(self, measurement: Measurement, measured: Mapping[str, Tensor], live: Tensor | None) -> None:
         """A probe gives one and the same tensor to the layers that share an input."""
-        sharing: dict[tuple[int, int], tuple[Stage, Tensor, list[tuple[Stack, int]]]] = {}
+        sharing: dict[tuple[int, torch.Size], tuple[Stage, dict[Tensor, list[Reader]]]] = {}
         for stack in self.stacks:
             for stage in (stage for stage in stack.group.stages if stage.measurement() == measurement):
-                own = [measured[shard.name] for shard in stack.shards]
+                own, mask = [measured[shard.name] for shard in stack.shards], mask_of(stack, live)
                 if not stage.shared_state:
-                    stacked = where_live(live[stack.positions], torch.stack(own), 0.0)
-                    change_state(stack, partial(stage.absorb, stacked), live)
+                    change_state(stack, partial(stage.absorb, where_live(mask, torch.stack(own), 0.0)), mask)
                     continue
                 for at, tensor in enumerate(own):
-                    sharing.setdefault((id(stage), id(tensor)), (stage, tensor, []))[2].append((stack, at))
-        for stage, tensor, readers in sharing.values():
-            absorb_once(stage, tensor, readers, live)
+                    stored = {key: stack.state[key][at : at + 1] for key in stage.shared_state}
+                    inputs = sharing.setdefault((id(stage), tensor.shape), (stage, defaultdict(list)))[1]
+                    inputs[tensor].append(Reader(stored, None if mask is None else mask[at : at + 1]))
+        for stage, inputs in sharing.values():
+            absorb_once(stage, inputs)
 
     def zero_grad(self) -> None:
         super().zero_grad()

@@ -14,20 +14,25 @@ from torch import Tensor, nn
 
 from optimizers.engine.collectives import Bucket, Shard, assign_shards, make_buckets, rank, sum_over_ranks, world_size
 from optimizers.recipe import Group, Recipe
-from optimizers.schedules import Clock, Schedule, value_at
+from optimizers.schedules import SETTING_TYPES, Clock, Schedule, value_at
 from optimizers.stage import Backend, RecipeError, Stage, State, Step
 
 
-class BoundGroup:
-    """A group whose learning rate and schedules are 0-d tensors, so that a new value compiles nothing."""
+def settings_of(stage: Stage) -> list[str]:
+    return [key for key, one in getattr(stage, "__dataclass_fields__", {}).items() if one.type in SETTING_TYPES]
 
-    def __init__(self, group: Group, device: torch.device) -> None:
+
+class BoundGroup:
+    """A group whose schedules, and if `compiled` all its Settings, are 0-d tensors: a new value compiles nothing."""
+
+    def __init__(self, group: Group, device: torch.device, compiled: bool = False) -> None:
         self.lr, self.stages = torch.zeros((), dtype=torch.float32, device=device), list(map(copy.copy, group.stages))
         self.settings, self.t = {self.lr: group.lr}, torch.zeros_like(self.lr, dtype=torch.int64)
-        for settings in map(vars, self.stages):
+        for stage, settings in zip(self.stages, map(vars, self.stages), strict=True):
             tensors = {key: torch.zeros_like(self.lr) for key, one in settings.items() if isinstance(one, Schedule)}
             self.settings |= {tensor: settings[key] for key, tensor in tensors.items()}
-            settings |= tensors
+            numbers = [key for key in settings_of(stage) if compiled and isinstance(settings[key], int | float)]
+            settings |= tensors | {key: self.lr.new_full((), settings[key]) for key in numbers}
 
     def set_clock(self, clock: Clock) -> None:
         self.t.fill_(clock.t)
@@ -140,7 +145,7 @@ class Engine:
         self.recipe, self.steps, self.t, self.device = recipe, steps, 0, next(model.parameters()).device
         self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.run = compiled_by_shape(run_stages) if compiled else run_stages
-        self.groups = {group: BoundGroup(group, self.device) for group in recipe.groups.values()}
+        self.groups = {group: BoundGroup(group, self.device, compiled) for group in recipe.groups.values()}
         self.layout, names = self.assign_shards(), list(self.parameters)
         own = ((shards, recipe.group_of(shards[0].name)) for shards in self.layout if shards[0].owner == rank())
         self.stacks = [Stack(shards, self.groups[group], backend, names) for shards, group in own]

@@ -103,7 +103,7 @@ class Toner(Newton):
     """
 
     period: int = 1
-    ridge: Setting = 0.001
+    ridge: float = 0.001  # not a Setting: the host counts the rounds of the roots from it
     power: float = 0.5
     stride: int = 16
     outer_power: float = 0.125

@@ -14,7 +14,7 @@ from torch import Tensor
 from optimizers.late_read import LateRead
 from optimizers.matrices import identities, symmetric_product, tf32_allowed
 from optimizers.schedules import Setting
-from optimizers.stages.decompositions import eigendecompose
+from optimizers.stages.decompositions import cholesky_batches, eigendecompose
 
 POLAR_TOLERANCE = 1e-4
 LOWEST_AIM = 0.1  # a round that aimed at a smaller σ would take σ = 1 close to 0, and lose its digits
@@ -37,38 +37,38 @@ def polar_scales(lowest: float) -> Iterator[float]:
 
 @tf32_allowed()
 def polar(x: Tensor, lowest: float, highest: float) -> Tensor:
-    """Of a square matrix whose σ² lie within these bounds."""
+    """Of square matrices whose σ² lie within these bounds."""
     x = x / math.sqrt(highest)
     for scale in polar_scales(math.sqrt(lowest / highest)):
-        x = torch.addmm(x, x @ x.T, x, beta=1.5 * scale, alpha=-0.5 * scale**3)
+        x = torch.baddbmm(x, x @ x.mT, x, beta=1.5 * scale, alpha=-0.5 * scale**3)
     return x
 
 
 @tf32_allowed()
 def root_in_bounds(x: Tensor, lowest: float, highest: float) -> Tensor:
-    """Of a matrix whose eigenvalues lie within these bounds. From Y = X and Z = I, the same rounds take ZY to I."""
-    root, inverse = (x + x.T).div_(2 * highest), identities(x, size=len(x))
+    """Of matrices whose eigenvalues lie within these bounds. From Y = X and Z = I, the same rounds take ZY to I."""
+    root, inverse = (x + x.mT).div_(2 * highest), identities(x, len(x), size=x.size(-1))
     scales = list(polar_scales(math.sqrt(lowest / highest)))
     for index, scale in enumerate(scales):
         product, beta, alpha = inverse @ root if index else root, 1.5 * scale, -0.5 * scale**3
-        root = torch.addmm(root, root, product, beta=beta, alpha=alpha)
+        root = torch.baddbmm(root, root, product, beta=beta, alpha=alpha)
         if index < len(scales) - 1:
-            inverse = torch.addmm(inverse, product, inverse, beta=beta, alpha=alpha)
+            inverse = torch.baddbmm(inverse, product, inverse, beta=beta, alpha=alpha)
     return root.mul_(math.sqrt(highest))
 
 
 def powers_by_products(covariance: Tensor, powers: Sequence[float], ridge: float) -> list[Tensor] | None:
-    """For one matrix whose mean eigenvalue is at most 1, and powers 2⁻ʲ. None if its Cholesky factorisation fails."""
-    identity = identities(covariance, size=len(covariance))
-    lowest, highest = ridge / 2, 1.01 * (len(covariance) + ridge)  # with room for rounding
+    """For a stack whose mean eigenvalues are at most 1, and powers 2⁻ʲ. None if a Cholesky factorisation fails."""
+    identity = identities(covariance, size=(side := covariance.size(-1)))
+    lowest, highest = ridge / 2, 1.01 * (side + ridge)  # with room for rounding
     factor, info = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
     failure = LateRead(info)  # read when the GPU has all the products below to do
-    inverse = torch.linalg.solve_triangular(factor.T, identity, upper=True)
-    found = {1.0: inverse @ inverse.T} if 1 in powers else {}
-    found[power := 0.5] = inverse @ polar(factor, lowest, highest).T
+    inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+    found = {1.0: inverse @ inverse.mT} if 1 in powers else {}
+    found[power := 0.5] = inverse @ polar(factor, lowest, highest).mT
     while power > min(powers):
         found[power / 2], power = root_in_bounds(found[power], highest**-power, lowest**-power), power / 2
-    return None if failure.tolist() else [found[power] for power in powers]
+    return None if any(failure.tolist()) else [found[power] for power in powers]
 
 
 def prefers_products(covariance: Tensor) -> bool:
@@ -80,9 +80,8 @@ def inverse_powers(covariance: Tensor, powers: Sequence[float], ridge: Setting) 
     are_roots = all(0 < power <= 1 and math.log2(power).is_integer() for power in powers)
     if not (prefers_products(covariance) and are_roots and not isinstance(ridge, Tensor)):
         return powers_by_eigenvalues(covariance, powers, ridge)
-    # One at a time: torch's batched Cholesky is made for small matrices.
     found = [
-        powers_by_products(one, powers, ridge) or powers_by_eigenvalues(one, powers, ridge)
-        for one in covariance.flatten(0, -3)
+        powers_by_products(part, powers, ridge) or powers_by_eigenvalues(part, powers, ridge)
+        for part in cholesky_batches(covariance.flatten(0, -3))
     ]
-    return [torch.stack(factors).view_as(covariance) for factors in zip(*found, strict=True)]
+    return [torch.cat(factors).view_as(covariance) for factors in zip(*found, strict=True)]

@@ -146,7 +146,8 @@ def condensed_opening(node: ast.FunctionDef | ast.ClassDef, text: Text) -> Edit:
     is_short = (
         len(opening + whole) + node.col_offset < ONE_LINE and "\n" not in whole and not (summary and "#" in whole)
     )
-    if is_short and isinstance(body[0], ast.Return | ast.Expr) and not isinstance(body[0].value, ast.Constant):
+    is_stub = isinstance(body[0], ast.Expr) and isinstance(body[0].value, ast.Constant)
+    if is_short and isinstance(body[0], ast.Return | ast.Expr | ast.Assign) and not is_stub:
         return Edit(start, text.lines(0, last_line(node))[1] - 1, f"{opening} {whole}{summary}")
     return Edit(start, text.span(first)[1], opening + summary) if docstring else Edit(start, end, opening)
 

@@ -44,7 +44,7 @@ def shard_name(split: str, index: int) -> str:
 
 
 def fineweb_names(train_shards: int) -> list[str]:
-    return ["fineweb_val_000000.bin", *(f"fineweb_train_{number:06d}.bin" for number in range(1, train_shards + 1))]
+    return ["fineweb_val_000000.bin", *(f"fineweb_train_{at:06d}.bin" for at in range(1, train_shards + 1))]
 
 
 def shard_header(tokens: int) -> bytes:

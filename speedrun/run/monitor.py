@@ -41,7 +41,7 @@ def machine_text(config: Config) -> str:
 class Monitor:
     """The clock and the log. All ranks come to the same verdicts, and only rank 0 writes."""
 
-    were_finite: Any = True  # all the gradients so far
+    were_finite: Any = True  # all the gradients so far; kept on the device, so that the host never waits
 
     def __init__(self, config: Config, script: str, departure: str = "") -> None:
         self.config, self.script, self.departure = config, script, departure
@@ -72,7 +72,7 @@ class Monitor:
         return range(self.config.steps + 1)
 
     def backpropagated(self, summed_loss: Tensor) -> None:
-        self.were_finite = self.optimizer.finite & self.were_finite  # kept on the device, so that the host never waits
+        self.were_finite = self.optimizer.finite & self.were_finite
 
     def read_clock(self) -> float:
         self.optimizer.finish_step()

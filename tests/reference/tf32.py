@@ -12,7 +12,7 @@ class Tf32(TorchDispatchMode):
         self.rounding = rounding
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
-        is_product = function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        is_product = function.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm")
         if self.rounding and is_product and torch.backends.cuda.matmul.fp32_precision == "tf32":
             half = 0x1000 * (self.rounding == "nearest")
             cut = [((x.view(torch.int32) + half) & -0x2000).view(torch.float32) for x in arguments[-2:]]

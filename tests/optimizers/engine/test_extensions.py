@@ -9,7 +9,8 @@ from helpers import synthetic_step, toy_batch, toy_model, weights_of
 from sample_stages import recipe_of
 from torch.testing import assert_close
 
-from optimizers import Every, Group, Soap, Stage, build_optimizer, load_recipe
+from optimizers import Decay, Every, Group, Nesterov, Soap, Stage, build_optimizer, load_recipe
+from optimizers.settings import apply_changes
 
 
 def trained(recipe, steps, length=None, at_once=True, **options):
@@ -106,3 +107,44 @@ def test_an_eager_stage_may_look_at_the_weights_every_few_steps_and_other_groups
         synthetic_step(model, optimizer, step)
         norms.append(torch.linalg.matrix_norm(model[0], 2).item())
     assert len(graphs) == 1 and [norm < 1.001 for norm in norms] == [False, False, True] * 2
+
+
+def test_variants_that_differ_in_numbers_have_the_same_graph_and_their_own_weights(graphs):
+    def weights(recipe, compiled):
+        torch.manual_seed(0)
+        optimizer = build_optimizer(recipe, model := torch.nn.ParameterList([torch.randn(6, 6)]), 4, compiled=compiled)
+        for step in range(4):
+            synthetic_step(model, optimizer, step)
+        return weights_of(model)
+
+    usual = replace(recipe_of(), groups={"*": Group([Nesterov(0.95), Soap(9), Decay(0.05)], lr=0.01)})
+    changed = apply_changes(
+        usual, ["Nesterov.momentum=0", "Soap.beta=0.5", "Soap.blend=0.5", "Decay.rate=0.7", "lr=0.1"]
+    )
+    weights(usual, compiled=True)
+    assert_close(weights(changed, compiled=True), weights(changed, compiled=False))
+    assert len(graphs) == 1
+
+
+class Swap(Stage):
+    def init_state(self, weight):
+        return {"now": torch.ones_like(weight), "before": torch.zeros_like(weight)}
+
+    def refresh_due(self, t):
+        return True
+
+    def refresh(self, t, state):
+        state["now"], state["before"] = state["before"] + 5, state["now"]
+
+
+@pytest.mark.parametrize("idle", [False, True])
+def test_a_refresh_that_assigns_its_state_fills_the_tensors_that_another_stream_knows(idle):
+    model = torch.nn.ParameterList([torch.zeros(2, 2), torch.zeros(2, 2)])
+    optimizer = build_optimizer(recipe_of(Swap(), lr=1), model)
+    for parameter in model[idle:]:
+        parameter.grad = torch.ones(2, 2)
+    before = dict(optimizer.stacks[0].state)
+    optimizer.step()
+    assert all(optimizer.stacks[0].state[key] is tensor for key, tensor in before.items())
+    found = [{key: one.mean().item() for key, one in own.items()} for own in optimizer.state_dict()["state"].values()]
+    assert found == [{"now": 1, "before": 0} if idle else {"now": 5, "before": 1}, {"now": 5, "before": 1}]
