@@ -47,6 +47,8 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor, beside: Any = ()) -> Tensor:
         """With layers `beside` it, all their outputs from one product."""
         cast = [[p.type_as(x) for p in (layer.weight, layer.bias) if p is not None] for layer in (self, *beside)]
+        if is_compiling() and self.bias is not None and self.out_features == 4 * self.in_features:
+            return F.linear(x, cast[0][0]) + self.bias.expand(*x.shape[:-2], 1, -1).type_as(x)  # see `MLP`
         return F.linear(x, *(map(torch.cat, zip(*cast, strict=True)) if beside else cast[0]))
 
 
@@ -89,6 +91,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """Compiled, the gradient of fc's bias is summed by sequence first, which lets it join the kernel of ReLU²."""
+
     def __init__(self, width: int, bias: bool = True) -> None:
         super().__init__()
         self.fc, self.proj = Linear(width, 4 * width, bias), Linear(4 * width, width, bias)

@@ -79,7 +79,7 @@ def main() -> int:
         status = subprocess.run(command, env=os.environ | rank_environment(device, ranks), check=False).returncode
     if options.only != "times":
         print("\nCounts, not times: one rank's step of the benchmark, in a GPU's dtypes")
-        for recipe in (recipe for recipe in options.recipes if recipe in BASELINE_RECIPES):
+        for recipe in (recipe for recipe in options.recipes if recipe.removesuffix("-late") in BASELINE_RECIPES):
             found = count_all(recipe, [1, 8, 64])
             note(options, "counts", recipe, found, count_lines(recipe, found))
     print(f"Wrote {options.json}")

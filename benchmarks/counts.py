@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.contenders import Contender, Ours, baseline_for, made_up_config
+from benchmarks.timing import LATE_STEP
 from speedrun.presets import BENCHMARK
 from speedrun.run.config import Config
 
@@ -61,7 +62,7 @@ class Meter(TorchDispatchMode):
         if operation is torch.ops.aten.geqrf.default:  # which has no meta form
             return torch.empty_like(args[0]), torch.empty_like(args[0][..., 0])
         if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return True  # a decomposition asks whether its result is finite
+            return True  # a decomposition asks whether its result is finite, and a refresh whether all are live
         result = run_on_meta(operation, args, kwargs := kwargs or {})
         if operation.namespace == "c10d":
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if isinstance(leaf, Tensor)) for arg in args]
@@ -105,8 +106,10 @@ def made(is_ours: bool, config: Config) -> Contender:
     return ours
 
 
-def update_flops(contender: Contender, meter: Meter) -> int:
-    """Of the second step, since SOAP skips the first."""
+def update_flops(contender: Contender, meter: Meter, late: bool) -> int:
+    """Of the second step, since SOAP skips the first; if `late`, of the second in the last phase."""
+    if late:
+        contender.skip_to(LATE_STEP)
     for _ in range(2):
         getattr(contender.optimizer, "before_gradient", lambda: None)()
         for parameter in contender.model.parameters():
@@ -119,11 +122,11 @@ def update_flops(contender: Contender, meter: Meter) -> int:
 
 def count_step(is_ours: bool, recipe: str, ranks: int) -> dict[str, float]:
     """Of rank 0. One micro-batch is run, and its FLOPs are multiplied."""
-    config = made_up_config(recipe, BENCHMARK, "meta", compiled=False)
+    config = made_up_config(recipe.removesuffix("-late"), BENCHMARK, "meta", compiled=False)
     rows = min(config.micro_batch, config.batch_sequences // ranks)
     with pretended(0, ranks) as meter:
         contender = made(is_ours, replace(config, batch_sequences=rows * ranks))
-        optimizer_flops = update_flops(contender, meter)
+        optimizer_flops = update_flops(contender, meter, recipe.endswith("-late"))
         meter.flops, meter.peak, meter.collectives = 0, meter.live, []
         tokens = torch.empty(rows, config.seq_len, dtype=torch.int64, device=META)
         contender.backpropagate([(tokens, tokens)])
@@ -147,10 +150,10 @@ def hidden_share(contender: Contender) -> float:
 
 def busiest_over_mean(is_ours: bool, recipe: str, ranks: int) -> float:
     """Of the FLOPs in the optimizer's products."""
-    config, work = made_up_config(recipe, BENCHMARK, "meta", compiled=False), []
+    config, work = made_up_config(recipe.removesuffix("-late"), BENCHMARK, "meta", compiled=False), []
     for rank in range(ranks):
         with pretended(rank, ranks) as meter:
-            work.append(update_flops(made(is_ours, config), meter))
+            work.append(update_flops(made(is_ours, config), meter, recipe.endswith("-late")))
     return max(work) * ranks / sum(work)
 
 

@@ -32,8 +32,7 @@ VOCABULARIES = {"gpt2": Vocabulary(50256, 50304), "bytes": Vocabulary(256, 320)}
 Tokens: TypeAlias = NDArray[np.uint16]
 
 SHARD_MAGIC, SHARD_VERSION = 20240520, 1
-HEADER_BYTES = 1024
-SHARD_TOKENS = 100_000_000
+HEADER_BYTES, SHARD_TOKENS = 1024, 100_000_000
 SHARD_NAME = re.compile(r"(?:^|[\W_])(train|val)[\d_-]*\.bin$")
 MANIFEST_NAME, MANIFEST_FORMAT = "manifest.json", 1
 

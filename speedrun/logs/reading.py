@@ -14,8 +14,7 @@ from typing import NamedTuple
 from speedrun.errors import Refusal
 from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
 
-LOG_FORMAT = 2
-LOG_SEPARATOR = "=" * 100
+LOG_FORMAT, LOG_SEPARATOR = 2, "=" * 100
 NOT_THE_BENCHMARK = "NOT THE BENCHMARK"
 FORKED = "it is forked after step"  # among the reasons why a run is not the benchmark
 RESUMED = "Resumed after step"

@@ -1,5 +1,7 @@
 """The counts at the benchmark's size."""
 
+import pytest
+
 from benchmarks.counts import count_step
 
 
@@ -13,3 +15,9 @@ def test_on_eight_ranks_the_counts_meet_their_goals():
 
 def test_the_products_of_a_refresh_are_counted():
     assert round(count_step(True, "soap-muon", 8)["optimizer_flops"] / 1e9) == 800
+
+
+@pytest.mark.long
+def test_the_late_phase_of_frontier_is_counted_with_its_further_rounds():
+    early, late = (count_step(True, name, 8)["optimizer_flops"] for name in ("frontier", "frontier-late"))
+    assert late - early > 2 * 4 * 3 * 2 * 3072**3  # two more rounds of four products, for three large matrices
