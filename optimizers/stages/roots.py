@@ -7,6 +7,7 @@ little. Each further square root is far better conditioned. Nothing is kept from
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -52,7 +53,9 @@ def root_in_bounds(x: Tensor, lowest: float, highest: float) -> Tensor:
     for index, scale in enumerate(scales):
         product, beta, alpha = inverse @ root if index else root, 1.5 * scale, -0.5 * scale**3
         root = torch.baddbmm(root, root, product, beta=beta, alpha=alpha)
-        if index < len(scales) - 1:
+        if index == 0:
+            inverse = inverse.mul_(beta).add_(product, alpha=alpha)
+        elif index < len(scales) - 1:
             inverse = torch.baddbmm(inverse, product, inverse, beta=beta, alpha=alpha)
     return root.mul_(math.sqrt(highest))
 
@@ -63,9 +66,9 @@ def powers_by_products(covariance: Tensor, powers: Sequence[float], ridge: float
     lowest, highest = ridge / 2, 1.01 * (side + ridge)  # with room for rounding
     factor, info = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
     failure = LateRead(info)  # read when the GPU has all the products below to do
-    inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
-    found = {1.0: inverse @ inverse.mT} if 1 in powers else {}
-    found[power := 0.5] = inverse @ polar(factor, lowest, highest).mT
+    solve = partial(torch.linalg.solve_triangular, factor.mT, upper=True)  # X ↦ L⁻ᵀ·X
+    found = {1.0: symmetric_product(inverse := solve(identity), inverse.mT)} if 1 in powers else {}
+    found[power := 0.5] = solve(polar(factor, lowest, highest).mT)
     while power > min(powers):
         found[power / 2], power = root_in_bounds(found[power], highest**-power, lowest**-power), power / 2
     return None if any(failure.tolist()) else [found[power] for power in powers]

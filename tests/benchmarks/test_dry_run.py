@@ -8,14 +8,14 @@ from helpers import ROOT, speedrun
 
 pytestmark = pytest.mark.null_gpu
 
-EIGH, CHOLESKY = ("refresh", "eigendecompose"), ("refresh", "cholesky_q")
+SOAP = [("refresh", place) for place in ("Refreshing.refresh", "eigendecompose", "cholesky_q")]
 # By recipe: its kinds of step, and every place at which one of them makes a thread wait for the GPU.
 EXPECTED = {
-    "frontier": (8, [EIGH, CHOLESKY, ("main", "eigendecompose")]),
-    "contra-soft": (3, [EIGH, CHOLESKY]),
-    "soap-muon": (3, [EIGH, CHOLESKY]),
-    "soap-toner": (3, [EIGH, CHOLESKY, ("main", "LateRead.tolist")]),
-    "newton": (2, [("main", "Newton.absorb")]),
+    "frontier": (8, [*SOAP, ("main", "Preparing.sum_grads"), ("main", "eigendecompose")]),
+    "contra-soft": (3, SOAP),
+    "soap-muon": (3, SOAP),
+    "soap-toner": (3, [*SOAP, ("main", "LateRead.tolist")]),
+    "newton": (2, [("main", "LateRead.tolist"), ("main", "Newton.absorb")]),
 }
 QUICK = ["--preset=tiny", "--steps=30", "--no-triton"]
 
