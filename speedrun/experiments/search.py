@@ -13,7 +13,7 @@ from optimizers import RecipeError
 from speedrun.bundle.checks import one_examiner
 from speedrun.disk import locked, write_whole
 from speedrun.errors import Refusal
-from speedrun.experiments.attempt import Attempt, ended_run, slug
+from speedrun.experiments.attempt import Attempt, ended_run
 from speedrun.experiments.commands import cluster_of, given_run_options, ranks_of, run_to_the_end, variant_config, watch
 from speedrun.experiments.forking import plan_branch, plan_trunk
 from speedrun.experiments.freezing import describe, freeze
@@ -144,7 +144,7 @@ class Search:
         difference, interval = rules.paired_difference(scores[best], scores[baseline])
         changes = [word for change in changes_at(confirmed[best]) for word in ("--set", change)]
         seeds = ["--seeds", str(RECORD_SEEDS), "--first-seed", str(best.seeds[-1] + 1)]
-        out = Path(self.options.out, "attempts", slug(best.folder.name))
+        out = Path(self.options.out, "attempts", best.folder.name)
         words = ["speedrun", "attempt", self.options.recipe, *given_run_options(self.options), *changes, *seeds]
         return {
             "best": best.recipe,
