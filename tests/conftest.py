@@ -21,8 +21,9 @@ def graphs():
     made = []
 
     def backend(graph, inputs):
-        made.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        made.append(graph)  # not before: a 0-d float64 input on a CPU makes the compiler start its trace again
+        return compiled
 
     torch.compiler.reset()
     with torch.compiler.set_stance("default", force_backend=backend):

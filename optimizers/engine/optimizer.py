@@ -32,7 +32,7 @@ class BoundGroup:
             tensors = {key: torch.zeros_like(self.lr) for key, one in settings.items() if isinstance(one, Schedule)}
             self.settings |= {tensor: settings[key] for key, tensor in tensors.items()}
             numbers = [key for key in settings_of(stage) if compiled and isinstance(settings[key], int | float)]
-            settings |= tensors | {key: self.lr.new_full((), settings[key]) for key in numbers}
+            settings |= tensors | {key: self.lr.new_full((), settings[key], dtype=torch.float64) for key in numbers}
 
     def set_clock(self, clock: Clock) -> None:
         self.t.fill_(clock.t)

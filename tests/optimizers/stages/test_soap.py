@@ -44,9 +44,10 @@ def test_two_rounds_of_cholesky_are_enough_unless_the_rank_is_exactly_low(batche
 
 
 def test_after_newton_soap_learns_the_preconditioned_gradient():
-    model = torch.nn.Sequential(torch.nn.Linear(4, 3, bias=False))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3, bias=False)).double()
     optimizer = build_optimizer(Recipe(steps=2, init=print, groups={"*": Group([Newton(1), Soap(1)], lr=1)}), model)
-    model(torch.randn(9, 4)).square().sum().backward()
+    model(torch.randn(9, 4).double()).square().sum().backward()
     optimizer.step()
     state = optimizer.state_dict()["state"]["0.weight"]
     grad = model[0].weight.grad @ state["inverse_covariance"][0]
