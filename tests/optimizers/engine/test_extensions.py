@@ -9,7 +9,8 @@ from helpers import synthetic_step, toy_batch, toy_model, weights_of
 from sample_stages import recipe_of
 from torch.testing import assert_close
 
-from optimizers import Decay, Every, Group, Nesterov, Soap, Stage, build_optimizer, load_recipe
+from optimizers import RECIPE_NAMES, Decay, Every, Group, Nesterov, Soap, Stage, build_optimizer, load_recipe
+from optimizers.checks import with_work_due
 from optimizers.settings import apply_changes
 
 
@@ -148,3 +149,11 @@ def test_a_refresh_that_assigns_its_state_fills_the_tensors_that_another_stream_
     assert all(optimizer.stacks[0].state[key] is tensor for key, tensor in before.items())
     found = [{key: one.mean().item() for key, one in own.items()} for own in optimizer.state_dict()["state"].values()]
     assert found == [{"now": 1, "before": 0} if idle else {"now": 5, "before": 1}, {"now": 5, "before": 1}]
+
+
+@pytest.mark.parametrize("name", RECIPE_NAMES)
+def test_every_recipe_takes_its_settings_as_the_tensors_of_a_compiled_run(name, monkeypatch):
+    monkeypatch.setattr("optimizers.engine.optimizer.compiled_by_shape", lambda function: function)
+    recipe = with_work_due(load_recipe(name), 4)
+    as_tensors, as_numbers = (trained(recipe, 4, compiled=compiled) for compiled in (True, False))
+    assert_close(weights_of(as_tensors[0]), weights_of(as_numbers[0]))
