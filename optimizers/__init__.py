@@ -80,7 +80,8 @@ from optimizers.stages.spectral import (
 from optimizers.stages.trajectory import Anchor, Lookahead, MasterCopy, OuterStep, TailAverage
 from optimizers.stages.wrapper import TorchOptimizer
 from optimizers.torch_optim.methods import ContraMuon, ContraSoftMuon, HTMuon, Muon, SoftMuon
-from optimizers.torch_optim.newton import NewtonMuon
+from optimizers.torch_optim.newton import NewtonMuon, TonerMuon
+from optimizers.torch_optim.staged import StageOptimizer
 
 __all__ = [
     "NS5", "NS12", "POLAR_EXPRESS", "RECIPE_NAMES", "Adam", "Anchor", "Anneal", "Aspect", "Aurora", "Backend", "Bases",
@@ -90,11 +91,11 @@ __all__ = [
     "Newton", "NewtonMuon", "NorMuon", "Normalize", "OuterStep", "Power", "PowerCooldown", "RadialBrake", "RadiusPin",
     "Ramp", "Recipe", "RecipeError", "Repeat", "Residual", "RootWidth", "RotatedAdam", "RoundedMoments",
     "RowDirections", "RowFloor", "RowGains", "Scale", "Schedule", "SeriesPower", "Setting", "Shampoo",
-    "ShardedOptimizer", "Sigmoid", "Sinkhorn", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "State", "Step",
-    "SummedNesterov", "Switch", "TailAverage", "TangentDecay", "Tone", "TonedDecay", "Toner", "TorchOptimizer",
-    "TrackedBases", "TrustGate", "TwoMemories", "TwoSidedPower", "Unrotate", "Warmup", "build_optimizer",
-    "default_init", "fit_weights", "load_recipe", "normal_init", "normal_sphere_init", "power_weights",
-    "signed_gains_init", "uniform_init", "uniform_sphere_init", "when",
+    "ShardedOptimizer", "Sigmoid", "Sinkhorn", "Soap", "SoftMuon", "Span", "Spectral", "Stage", "StageOptimizer",
+    "State", "Step", "SummedNesterov", "Switch", "TailAverage", "TangentDecay", "Tone", "TonedDecay", "Toner",
+    "TonerMuon", "TorchOptimizer", "TrackedBases", "TrustGate", "TwoMemories", "TwoSidedPower", "Unrotate", "Warmup",
+    "build_optimizer", "default_init", "fit_weights", "load_recipe", "normal_init", "normal_sphere_init",
+    "power_weights", "signed_gains_init", "uniform_init", "uniform_sphere_init", "when",
 ]  # fmt: skip
 
 

@@ -37,22 +37,17 @@ def input_sums(inputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class SumsInBackward(torch.autograd.Function):
-    """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number.
-
-    A `cache`, if given, is called in place of `input_sums`.
-    """
+    """The identity on `inputs`. The gradient of `products` is Σ zzᵀ, and that of `tokens` is their number."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor, stride: int, cache: Any) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, products: Tensor, tokens: Tensor, stride: int) -> Tensor:
         ctx.save_for_backward(sampled(inputs, stride), products)
-        ctx.cache = cache
         return inputs.view_as(inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        sums = input_sums if ctx.cache is None else ctx.cache
-        products, tokens = sums(*ctx.saved_tensors)
-        return grad, products, tokens, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        products, tokens = input_sums(*ctx.saved_tensors)
+        return grad, products, tokens, None
 
 
 class InputTap:
@@ -74,7 +69,7 @@ class InputTap:
     def hook(self, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
         if not self.is_measuring():
             return None
-        return SumsInBackward.apply(args[0], self.products, self.tokens, self.stride, None)
+        return SumsInBackward.apply(args[0], self.products, self.tokens, self.stride)
 
 
 def sum_taps(taps: Iterable[InputTap], all_reduce: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,10 +1,12 @@
 """DDP and FSDP2: bring a stack to its owner and the result back, and agree on which parameters take a step.
 
-State never moves. It stays with the parameter, whole under DDP and sharded under FSDP2, so `state_dict`
+State is kept with the parameter, whole under DDP and sharded under FSDP2, so `state_dict`
 needs no other rank and PyTorch's checkpoints work as they do for its own optimizers.
 """
 
+import inspect
 import math
+import traceback
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from torch import Tensor
 
 from optimizers.late_read import LateRead
 from optimizers.stage import RecipeError
+from optimizers.torch_optim.places import class_names
 
 Pending: TypeAlias = Callable[[], Tensor]  # waits for a collective, and gives its result
 
@@ -83,6 +86,10 @@ class Distribution:
     def world_size(self) -> int:
         return 1 if self.group is None else self.group.size()
 
+    def by_rows(self, rows: int) -> "Distribution":
+        """That of state with this many rows, for a parameter that is held in this way."""
+        return self
+
     def gather(self, local: Tensor, owner: int) -> Pending:
         """Start making the stack whole on its owner."""
         raise NotImplementedError
@@ -118,6 +125,9 @@ class Sharded(Distribution):
     def chunk(self) -> int:
         return math.ceil(self.length / self.world_size)
 
+    def by_rows(self, rows: int) -> Distribution:
+        return Sharded(self.group, 1, rows)
+
     def padded(self, x: Tensor, length: int) -> Tensor:
         return F.pad(x, [0, 0] * (x.ndim - 1 - self.axis) + [0, length - x.size(self.axis)]).contiguous()
 
@@ -151,14 +161,23 @@ def distribution_of(name: str, parameter: Any, replicas: Replicated, under_fsdp:
     return Sharded(mesh.get_group(axis), 1 + shard.dim % parameter.ndim, parameter.size(shard.dim))
 
 
+def is_built_by_zero() -> bool:
+    """Whether a ZeroRedundancyOptimizer is among the callers. It gives each rank other parameters, or none."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any("ZeroRedundancyOptimizer" in class_names(caller) for caller in callers)
+
+
 def find_replicas(parameters: Sequence[Tensor], group: Any) -> Replicated:
-    """The group, if its ranks hold the same parameters. Stages of a pipeline, or separate models, do not."""
+    """The group, if its ranks hold the same parameters. Stages of a pipeline, or separate models, do not.
+
+    A rank with no parameters takes part too, or the others would wait for it.
+    """
     if group is False or not dist.is_initialized() or any(is_dtensor(parameter) for parameter in parameters):
         return Replicated()
     group = group or dist.group.WORLD
-    device = parameters[0].device
+    device = parameters[0].device if parameters else dist.distributed_c10d._get_object_coll_device(group)
     samples = [parameter.detach().flatten()[:: parameter.numel() // 64 + 1].to(device) for parameter in parameters]
-    described = str([parameter.shape for parameter in parameters]) + str(torch.cat(samples).tolist())
+    described = str([parameter.shape for parameter in parameters]) + str(samples and torch.cat(samples).tolist())
     # One collective gives the largest checksum and minus the smallest.
     extremes = torch.tensor([1, -1], device=device) * zlib.crc32(described.encode())
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)

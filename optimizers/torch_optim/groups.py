@@ -1,6 +1,8 @@
-"""The settings of a parameter group, and the stages that they stand for."""
+"""The settings of a parameter group: which keys it may have, and AdamW's share of a scheduler's learning rate."""
 
+import difflib
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,20 +11,30 @@ from torch import Tensor
 
 from optimizers.recipe import Group
 from optimizers.schedules import Clock, Schedule
-from optimizers.stage import RecipeError, Stage, check_counts
-from optimizers.stages.moments import Adam, Momentum, Nesterov
-from optimizers.stages.newton_schulz import Iteration
-from optimizers.stages.sizes import Aspect, Decay, RootWidth, Scale
+from optimizers.stage import RecipeError
+from optimizers.stages.moments import Adam
+from optimizers.stages.sizes import Decay
 
-GROUP_FORMAT = 1
-ADAMW_KEYS = ("weight_decay", "betas", "eps")
+ADAMW_KEYS = ("lr", "weight_decay", "betas", "eps")
 MAX_ADAMW_LR = 1e-3
 # A scheduler may change these on every step. Nothing is planned or compiled again.
 SCHEDULED_KEYS = ("lr", "momentum", "weight_decay", "betas", "contra", "soft")
-SIZES: dict[str | None, list[Stage]] = {
-    None: [Aspect()],
-    "original": [Aspect()],
-    "match_rms_adamw": [RootWidth(), Scale(0.2)],
+# Keys that are meant for others: labels, and what schedulers and wrappers such as SAM read.
+FOREIGN_KEY = re.compile(
+    r"_.*|params|(.*_)?(names?|label|tag|id)|(initial|base|max|min|swa)_(lr|momentum)|lr_(scale|mult)|rho|adaptive"
+)
+# What other libraries call our settings.
+OTHER_SPELLINGS = {
+    "adamw": ("use_muon", "is_muon", "muon", "algorithm", "optimizer", "kind", "use_adamw", "use_adam", "adam"),
+    "lr": ("learning_rate", "muon_lr", "adamw_lr"),
+    "momentum": ("mu", "muon_momentum"),
+    "weight_decay": ("wd", "decay", "adamw_wd", "adamw_weight_decay"),
+    "betas": ("beta1", "beta2", "adamw_betas"),
+    "eps": ("epsilon", "adamw_eps"),
+    "ns_steps": ("backend_steps", "num_ns_steps", "newton_schulz_steps"),
+    "adjust_lr_fn": ("adjust_lr", "use_adjusted_lr", "scale_mode"),
+    "split": ("split_sizes", "num_heads"),
+    "layout": ("flatten",),
 }
 
 
@@ -46,54 +58,51 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
         raise RecipeError(f"{name} must be a number of at least 0{limit}, not {value!r}")
 
 
-def check_group(group: Mapping[str, Any]) -> None:
-    for key in ("lr", "weight_decay", "eps"):
-        check_range(key, group[key])
-    check_range("momentum", group["momentum"], below=1)
-    if group["adamw"]:
-        if len(group["betas"]) != 2:
-            raise RecipeError(f"betas must be two numbers, not {group['betas']!r}")
-        for beta in group["betas"]:
-            check_range("each of betas", beta, below=1)
-    if group["adjust_lr_fn"] not in SIZES:
-        raise RecipeError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {group['adjust_lr_fn']!r}")
-
-
-def iteration_of(group: Mapping[str, Any]) -> Iteration:
-    check_counts(ns_steps=group["ns_steps"])
-    if len(group["ns_coefficients"]) != 3:
-        raise RecipeError(f"ns_coefficients must be three numbers, not {group['ns_coefficients']!r}")
-    a, b, c = map(float, group["ns_coefficients"])
-    return Iteration(a, b, c, group["ns_steps"])
+def check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any], kinds: set[bool]) -> None:
+    """Each key must have an effect. `kinds` holds True if some parameters go to AdamW, and False if some do not."""
+    known = [*defaults, *ADAMW_KEYS]
+    for key, value in given.items():
+        if key not in known and not FOREIGN_KEY.fullmatch(key):
+            ours = [name for name, others in OTHER_SPELLINGS.items() if key in others and name in known]
+            nearest = ours or difflib.get_close_matches(key, known, n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else "Begin a key of your own with an underscore."
+            raise RecipeError(f"a group or route sets {key!r}, which is none of {', '.join(sorted({*known}))}. {hint}")
+        is_read = (True in kinds and key in (*ADAMW_KEYS, "adamw")) or (False in kinds and key in defaults)
+        if kinds and key in known and not is_read and value != defaults.get(key):
+            whose = "that go to AdamW" if True in kinds else "that are matrices"
+            raise RecipeError(f"a group or route sets {key!r}, which has no effect on parameters {whose}")
 
 
 def adamw_stages(group: Mapping[str, Any]) -> Group:
+    for key in ("weight_decay", "eps"):
+        check_range(key, group[key])
+    if len(group["betas"]) != 2:
+        raise RecipeError(f"betas must be two numbers, not {group['betas']!r}")
+    for beta in group["betas"]:
+        check_range("each of betas", beta, below=1)
     adam = Adam(GroupSetting(group, "betas", 0), GroupSetting(group, "betas", 1), group["eps"], wide=True)
     return Group([adam, Decay(GroupSetting(group, "weight_decay"))], GroupSetting(group, "lr"))
 
 
-def matrix_stages(group: Mapping[str, Any], spectrum: Stage) -> Group:
-    momentum = (Nesterov if group["nesterov"] else Momentum)(GroupSetting(group, "momentum"))
-    stages = [momentum, spectrum, *SIZES[group["adjust_lr_fn"]], Decay(GroupSetting(group, "weight_decay"))]
-    return Group(stages, GroupSetting(group, "lr"))
+def hold_down(group: dict[str, Any], limit: float, groups: Sequence[Mapping[str, Any]]) -> bool:
+    """Keep an AdamW group from a learning rate that was meant for the matrices. Return whether it was cut off.
 
+    A scheduler that is given one number writes it into every group. `OneCycleLR` keeps its whole curve there, so on
+    its first step that curve is scaled to peak at `limit`. Any other such rate is cut off at `limit`.
+    """
 
-def groups_signature(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[object]:
-    """All that a `StepPlan` depends on. When it changes, the plan is made again."""
-    return [
-        (
-            id(group),
-            [group.get(key) for key in keys],
-            [(id(p), p.requires_grad, p.dtype, p.device) for p in group["params"]],
-        )
-        for group in groups
-    ]
+    def is_shared(key: str) -> bool:
+        value = group.get(key)
+        others = (other.get(key) for other in groups if not other["adamw"])
+        return isinstance(value, int | float) and value > limit and any(value == other for other in others)
 
-
-def merged_group(group: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that the saved group lacks, as one of `torch.optim.Muon` does, stay as they are."""
-    if saved.get("format", GROUP_FORMAT) != GROUP_FORMAT:
-        raise RecipeError(f"the saved state has format {saved['format']}; this release reads {GROUP_FORMAT}")
-    if saved.get("adamw", "betas" in saved) != group["adamw"] or len(saved["params"]) != len(group["params"]):
-        raise RecipeError("the saved state is of another model, or of other routes: its parameter groups differ")
-    return {**group, "step": 0, **saved}
+    if "max_lr" in group and "initial_lr" in group:
+        if group["lr"] and is_shared("max_lr") and math.isclose(group["lr"], group["initial_lr"]):
+            share = limit / group["max_lr"]
+            group |= {key: group[key] * share for key in ("lr", "initial_lr", "min_lr") if key in group}
+            group["max_lr"] = limit
+        return False
+    if not is_shared("lr"):
+        return False
+    group |= {key: limit for key in ("lr", "initial_lr") if is_shared(key)}
+    return True

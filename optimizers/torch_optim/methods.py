@@ -7,15 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
+from optimizers.recipe import Group
 from optimizers.schedules import Clock, Ramp, Schedule
 from optimizers.stage import RecipeError, Stage, check_choice, check_counts
-from optimizers.stages.newton_schulz import NS5, NS12
+from optimizers.stages.moments import Momentum, Nesterov
+from optimizers.stages.newton_schulz import NS5, NS12, Iteration
+from optimizers.stages.sizes import Aspect, Decay, RootWidth, Scale
 from optimizers.stages.spectral import Curve, IteratedPower, Mixture, Power, fit_weights, misfit, power_weights
-from optimizers.torch_optim.groups import GroupSetting, iteration_of
-from optimizers.torch_optim.optimizer import Parameters, SpectralOptimizer
+from optimizers.torch_optim.groups import GroupSetting, check_range
+from optimizers.torch_optim.optimizer import MatrixOptimizer, Parameters
 
 DEFAULT_POWER = 0.1
 MISFIT_TO_WARN_OF = 0.01
+SIZES: dict[str | None, list[Stage]] = {
+    None: [Aspect()],
+    "original": [Aspect()],
+    "match_rms_adamw": [RootWidth(), Scale(0.2)],
+}
 
 
 def check_fraction(name: str, value: float) -> None:
@@ -23,8 +31,50 @@ def check_fraction(name: str, value: float) -> None:
         raise RecipeError(f"{name} must be above 0 and at most 1, not {value!r}")
 
 
+def iteration_of(group: Mapping[str, Any]) -> Iteration:
+    check_counts(ns_steps=group["ns_steps"])
+    if len(group["ns_coefficients"]) != 3:
+        raise RecipeError(f"ns_coefficients must be three numbers, not {group['ns_coefficients']!r}")
+    a, b, c = map(float, group["ns_coefficients"])
+    return Iteration(a, b, c, group["ns_steps"])
+
+
 def mixture(group: Mapping[str, Any], **terms: Any) -> Mixture:
     return Mixture(iteration=iteration_of(group), eps=group["eps"], **terms)
+
+
+class SpectralOptimizer(MatrixOptimizer):
+    """W ← (1 − lr·weight_decay)·W − lr·size·spectrum(momentum(G)), for each matrix that a parameter holds."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        settings: Mapping[str, Any],
+        *,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (NS12.a, NS12.b, NS12.c),
+        ns_steps: int = NS12.count,
+        eps: float = 0.0,
+        adjust_lr_fn: str | None = None,
+        **options: Any,
+    ) -> None:
+        shared = {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
+        settings = {**shared, "adjust_lr_fn": adjust_lr_fn, **settings}
+        self.matrix_stages({**settings, "step": 0})  # even if no group has a matrix
+        super().__init__(params, settings, **options)
+
+    def spectrum(self, group: Mapping[str, Any]) -> Stage:
+        return mixture(group)
+
+    def matrix_stages(self, group: Mapping[str, Any]) -> Group:
+        for key in ("weight_decay", "eps"):
+            check_range(key, group[key])
+        check_range("momentum", group["momentum"], below=1)
+        if group["adjust_lr_fn"] not in SIZES:
+            raise RecipeError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {group['adjust_lr_fn']!r}")
+        momentum = (Nesterov if group["nesterov"] else Momentum)(GroupSetting(group, "momentum"))
+        stages = [momentum, self.spectrum(group), *SIZES[group["adjust_lr_fn"]]]
+        return Group([*stages, Decay(GroupSetting(group, "weight_decay"))], GroupSetting(group, "lr"))
 
 
 class Muon(SpectralOptimizer):
@@ -47,9 +97,6 @@ class Muon(SpectralOptimizer):
         settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, settings, adjust_lr_fn=adjust_lr_fn, **options)
 
-    def spectrum(self, group: Mapping[str, Any]) -> Stage:
-        return mixture(group)
-
 
 class ContraMuon(SpectralOptimizer):
     """Contra-Muon (Nilin): (1 + contra)·polar(M) − contra·M/σ₁. The records' 0.2 is contra = 0.25 here."""
@@ -57,7 +104,7 @@ class ContraMuon(SpectralOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = 0.01,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
@@ -106,7 +153,7 @@ class SoftMuon(SpectralOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = 0.01,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
@@ -142,7 +189,7 @@ class ContraSoftMuon(SpectralOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = 0.01,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
@@ -178,7 +225,7 @@ class HTMuon(SpectralOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = 0.02,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,

@@ -1,214 +1,97 @@
-"""Read a model: which matrices each parameter holds, and which parameters go to AdamW."""
+"""Which parameters of a model are hidden matrices, and which go to AdamW."""
 
-import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from optimizers.stage import RecipeError
+from optimizers.torch_optim.layouts import is_experts, sides_of
+from optimizers.torch_optim.places import Place, Places, base_layer, places_of
 
 Routes: TypeAlias = Mapping[str, str | Mapping[str, Any]]
 
-LAYOUTS = ("conv", "stack")
-SHAPE_KEYS = ("layout", "transposed", "split")
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
-NOT_A_MATRIX = re.compile(r"(^|_)(emb|pos|wpe|wte)|token|bias|^A_log$")  # bare parameters that multiply no input
-OUTPUT_NAME = re.compile(r"(^|[._])(head|classifier|logits|score|unembed|readout)(\.\d+)?$")
-FUSED_NAME = re.compile(r"(?i)qkv|c_attn|query_key_value")
+# Bare parameters that multiply no input.
+TABLE_NAME = re.compile(r"(^|_)(emb|pos|wpe|wte|cls|prompt|latents|codebook|freq)|token|bias|^A_log$|^time_")
+OUTPUT_NAME = re.compile(
+    r"(^|_)(heads?|classifiers?|logits|scores?|unembed(ding)?|readout|predictor|qa_outputs|seq_relationship)$"
+    r"|^(class|bbox)_embed$"
+)
 
 
-# ---- Shapes ----
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """A tensor seen as `[count, outputs, inputs, kernel]`, whose outputs may be split among fused matrices."""
-
-    count: int
-    outputs: int
-    inputs: int
-    kernel: int
-    transposed: bool  # the tensor has its inputs first
-    sizes: tuple[int, ...]  # the outputs of each fused matrix; the sizes repeat until the outputs end
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """The shape of each fused matrix."""
-        return [(size * self.outputs // sum(self.sizes), self.inputs * self.kernel) for size in self.sizes]
-
-    @property
-    def cost(self) -> int:
-        """The rough cost of the iteration in the Gram form, to balance the ranks by."""
-        return self.count * sum(min(shape) ** 2 * (min(shape) + sum(shape)) for shape in self.shapes)
-
-    def __str__(self) -> str:
-        counts = Counter(self.shapes * self.count)
-        shown = (f"{count} of " * (count > 1) + f"{rows}×{columns}" for (rows, columns), count in counts.items())
-        return " and ".join(shown) + ", transposed" * self.transposed
-
-    def apply(self, function: Callable[[Tensor], Tensor], stacked: Tensor) -> Tensor:
-        """Map the matrices of some stacked tensors by a function of `[count, out, in]`."""
-        sides = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        stored = stacked.reshape(-1, *sides, self.kernel)
-        oriented = stored.transpose(1, 2) if self.transposed else stored
-        repeats = oriented.reshape(len(stored), -1, sum(self.sizes), self.inputs * self.kernel)
-        parts = [function(part.flatten(1, 2)).reshape(part.shape) for part in repeats.split(list(self.sizes), dim=2)]
-        mapped = (torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]).reshape(oriented.shape)
-        return (mapped.transpose(1, 2) if self.transposed else mapped).reshape(stacked.shape)
-
-
-def split_sizes(name: str, outputs: int, split: int | Sequence[int]) -> tuple[int, ...]:
-    counts = [split] if isinstance(split, int) else list(split)
-    if not counts or not all(isinstance(count, int) and count > 0 for count in counts) or outputs % sum(counts):
-        raise RecipeError(f"split={split!r} does not divide the {outputs} outputs of {name}")
-    return (outputs // split,) * split if isinstance(split, int) else tuple(counts)
-
-
-def read_matrices(name: str, shape: Sequence[int], settings: Mapping[str, Any]) -> Matrices:
-    """Read a shape by the settings `layout`, `transposed` and `split`. Those that are None follow from the shape."""
-    layout, transposed, split = (settings.get(key) for key in SHAPE_KEYS)
-    described = f"{name} has the shape {list(shape)}"
-    if layout not in (None, *LAYOUTS):
-        raise RecipeError(f"the layout of {name} must be 'conv' or 'stack', not {layout!r}")
-    if len(shape) < 2:
-        raise RecipeError(f"{described} and is no matrix. Pass the module, or put it in a group with adamw=True.")
-    if len(shape) == 3 and layout is None:
-        raise RecipeError(
-            f"{described}, which could be a convolution or a stack of matrices. In its group or route, "
-            "give layout='conv' or layout='stack', or send it to AdamW."
-        )
-    if layout == "stack":
-        count, first, second, kernel = math.prod(shape[:-2]), shape[-2], shape[-1], 1
-    else:
-        count, first, second, kernel = 1, shape[0], shape[1], math.prod(shape[2:])
-    split = 1 if split is None else split
-    if layout != "stack" and len(shape) > 2 and isinstance(split, int):  # a convolution's groups
-        count, first, split = split, split_sizes(name, first, split)[0], 1
-    outputs, inputs = (second, first) if transposed else (first, second)
-    return Matrices(count, outputs, inputs, kernel, bool(transposed), split_sizes(name, outputs, split))
-
-
-# ---- Layers ----
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of torch.compile and DDP, which would change every name."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
-
-
-def is_conv1d_of_transformers(layer: nn.Module) -> bool:
-    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
-
-
-def is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or is_conv1d_of_transformers(layer)
-
-
-@dataclass(frozen=True, eq=False)
-class Place:
-    """One place in a model where a parameter is used."""
-
-    name: str
-    parameter: Tensor
-    layer: nn.Module
-
-    @property
-    def path(self) -> str:
-        return self.name.rpartition(".")[0]
-
-    @property
-    def attribute(self) -> str:
-        return self.name.rpartition(".")[2]
-
-    @property
-    def is_layer_weight(self) -> bool:
-        return self.attribute == "weight" and (is_linear(self.layer) or isinstance(self.layer, CONVOLUTIONS))
-
-    @property
-    def is_matrix(self) -> bool:
-        if self.is_layer_weight:
-            return True
-        is_norm = "Norm" in type(self.layer).__name__ and not any(self.layer.children())
-        if is_norm or isinstance(self.layer, EMBEDDINGS) or NOT_A_MATRIX.search(self.attribute):
-            return False
-        return sum(side > 1 for side in self.parameter.shape) > 1
-
-    def shape_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """What `read_matrices` needs: the given settings, and for the rest what the layer shows."""
-        found: dict[str, Any] = {}
-        if isinstance(self.layer, CONVOLUTIONS):
-            found = {"layout": "conv", "transposed": self.layer.transposed, "split": self.layer.groups}
-        elif is_conv1d_of_transformers(self.layer):
-            found = {"transposed": True}
-        elif self.parameter.ndim > 2 and "expert" in f"{self.name} {type(self.layer).__name__}".lower():
-            found = {"layout": "stack"}
-        found |= {key: value for key, value in given.items() if value is not None}
-        if "split" not in found and self.parameter.ndim == 2:
-            found["split"] = self.fused_count(bool(found.get("transposed")))
-        return found
-
-    def fused_count(self, transposed: bool) -> int:
-        if isinstance(self.layer, nn.MultiheadAttention):
-            return 3 if self.attribute == "in_proj_weight" else 1
-        own_name = self.path.rpartition(".")[2] if self.attribute == "weight" else self.attribute
-        outputs, inputs = reversed(self.parameter.shape) if transposed else self.parameter.shape
-        if not FUSED_NAME.search(own_name):
-            return 1
-        # Layers named query_key_value interleave the heads in some models, and not in others.
-        if own_name != "query_key_value" and (outputs == 3 * inputs or (transposed and outputs == 2 * inputs)):
-            return outputs // inputs
-        raise RecipeError(
-            f"{self.name} of shape {list(self.parameter.shape)} seems to fuse q, k and v, but not how. In its route, "
-            "give split=3 for equal thirds, split=(q, k, v) for the outputs of each in turn, or split=1 for one matrix."
-        )
-
-
-def places_of(model: nn.Module) -> dict[Tensor, list[Place]]:
-    """The places of each parameter. A tied one has several."""
-    places = defaultdict(list)
-    for path, layer in model.named_modules():
-        for name, parameter in layer.named_parameters(path, recurse=False):
-            places[parameter].append(Place(WRAPPERS.sub("", name), parameter, layer))
-    return dict(places)
-
-
-# ---- Routes ----
+def is_matrix(place: Place) -> bool:
+    """Whether it multiplies an input, as embeddings, gains and tables of positions do not."""
+    host, is_leaf = place.host, not any(place.host.children())
+    if place.is_layer_weight:
+        return not isinstance(host, EMBEDDINGS)
+    if isinstance(host, EMBEDDINGS) or (is_leaf and re.search("Norm|Embedding", type(host).__name__)):
+        return False
+    # A "weight", or an item of a list, is known by the name of what holds it.
+    is_nameless = place.attribute == "weight" or isinstance(host, nn.ParameterList | nn.ParameterDict)
+    if is_lazy(place.parameter) or any(map(TABLE_NAME.search, [place.attribute, place.links[-1].name * is_nameless])):
+        return False
+    shape = place.parameter.shape
+    is_broadcast = len(shape) == 3 and shape[0] == 1 and not is_experts(place)
+    return sum(side > 1 for side in shape) > 1 and not is_broadcast
 
 
 def layers_in_blocks(model: nn.Module) -> set[nn.Module]:
     inside: set[nn.Module] = set()
-    for container in model.modules():
-        if isinstance(container, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-            kinds = [type(child) for child in container.children()]
-            for child in container.children():
+    for name, container in model.named_modules():
+        is_list = isinstance(container, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        if is_list and not OUTPUT_NAME.search(name.rpartition(".")[2]) and not name.endswith("modules_to_save"):
+            children = [base_layer(child) for child in container.children()]
+            kinds = [type(child) for child in children]
+            for child in children:
                 is_repeated = isinstance(container, nn.ModuleList) or kinds.count(type(child)) > 1
-                if is_repeated and any(child.children()) and not isinstance(child, nn.Sequential):
+                has_layers = any(own != "parametrizations" for own, _ in child.named_children())
+                if is_repeated and has_layers and not isinstance(child, nn.Sequential):
                     inside.update(child.modules())
     return inside
 
 
+def named_head(place: Place) -> nn.Module | None:
+    """The innermost module around this place that is named as an output is. In a list of heads, each is one."""
+    links = place.links
+    for at in reversed(range(1, len(links))):
+        if OUTPUT_NAME.search(links[at].name):
+            if any("Attention" in type(link.module).__name__ for link in links[at - 1 : at + 1]):
+                return None
+            is_list = isinstance(links[at].module, nn.ModuleList | nn.ModuleDict) and at + 1 < len(links)
+            return links[at + is_list].module
+    return None
+
+
+def declared_outputs(model: nn.Module) -> set[nn.Module]:
+    """Those of `get_output_embeddings`, which the models of `transformers` have."""
+    declared = [one.get_output_embeddings() for one in model.modules() if hasattr(type(one), "get_output_embeddings")]  # type: ignore[operator]
+    return {layer for one in declared if isinstance(one, nn.Module) for layer in one.modules()}
+
+
 def output_weights(model: nn.Module, matrices: list[Place]) -> set[Tensor]:
-    """The weights of the output layer, by the first rule that finds one."""
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    vocabularies = [layer.weight.shape for layer in model.modules() if isinstance(layer, EMBEDDINGS)]
-    in_blocks = layers_in_blocks(model)
-    outside = [place for place in matrices if place.is_layer_weight and place.layer not in in_blocks]
-    named = {place.path.rstrip("0123456789"): place for place in outside if OUTPUT_NAME.search(place.path)}
-    sized = [place for place in outside if place.parameter.shape in vocabularies[:1]]
-    last = [place for place in outside if place is matrices[-1]]
-    found = [place for place in outside if place.layer is declared] or [*named.values()] or sized[-1:] or last
-    return {place.parameter for place in found}
+    """The weights of the output layers, and of their adapters."""
+    in_blocks, declared = layers_in_blocks(model), declared_outputs(model)
+    outside = [place for place in matrices if place.host not in in_blocks]
+    last_of_head = {named_head(place): place.host for place in outside}
+    found = {place.host for place in matrices if place.host in declared}
+    found |= {layer for head, layer in last_of_head.items() if head is not None}
+    layers = [place.host for place in outside if place.is_layer_weight]
+    sizes = [(one.num_embeddings, one.embedding_dim) for one in model.modules() if isinstance(one, EMBEDDINGS)]
+    found = found or {*([layer for layer in layers if sides_of(layer) in sizes[:1]][-1:])}
+    found = found or {layer for layer in layers if layer is matrices[-1].host}
+    bare = {place.parameter for place in outside if OUTPUT_NAME.search(place.attribute)}
+    return bare | {place.parameter for place in matrices if place.host in found}
+
+
+def adamw_parameters(model: nn.Module, places: Places) -> set[Tensor]:
+    """The embeddings, the output layers and the vectors, and whatever is tied to them."""
+    matrices = [place for tied in places.values() for place in tied if is_matrix(place)]
+    outputs = output_weights(model, matrices) if len({(one.host, one.attribute) for one in matrices}) > 1 else set()
+    return outputs | {parameter for parameter, tied in places.items() if not all(map(is_matrix, tied))}
 
 
 def route_settings(pattern: str, route: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -225,12 +108,10 @@ def route_parameters(model: nn.Module, routes: Routes) -> list[dict[str, Any]]:
     for pattern in routes:
         if not any(fnmatchcase(place.name, pattern) for tied in places.values() for place in tied):
             raise RecipeError(f"the route {pattern!r} matches the name of no parameter")
-    matrices = [place for tied in places.values() for place in tied if place.is_matrix]
-    outputs = output_weights(model, matrices) if len(matrices) > 1 else set()
+    for_adamw = adamw_parameters(model, places)
     groups: dict[tuple[int, bool], dict[str, Any]] = {}
     for parameter, tied in places.items():
-        settings = {"adamw": parameter in outputs or not all(place.is_matrix for place in tied)}
-        number = 0
+        settings, number = {"adamw": parameter in for_adamw}, 0
         for at, (pattern, route) in enumerate(routes.items(), start=1):
             if any(fnmatchcase(place.name, pattern) for place in tied):
                 settings |= route_settings(pattern, route)

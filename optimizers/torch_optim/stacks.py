@@ -1,17 +1,12 @@
-"""Stack the parameters of one group, shape and dtype, give each stack an owner, and step the stacks."""
+"""Parameters that are stepped as one tensor, and the short route that Muon and AdamW take."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from optimizers.cpu import run_side_by_side
-from optimizers.engine.cpu import CPU_STACK_ENTRIES
 from optimizers.engine.optimizer import (
     BoundGroup,
     compiled_by_shape,
@@ -23,17 +18,14 @@ from optimizers.engine.optimizer import (
     working_state,
 )
 from optimizers.stage import Backend, Stage, State, Step
-from optimizers.stages.newton_schulz import fastest_backend
+from optimizers.stages.newton_schulz import NS12, fastest_backend
 from optimizers.torch_optim.distributed import Distribution, from_local, to_local
-from optimizers.torch_optim.routing import Matrices
+from optimizers.torch_optim.shapes import Matrices
 
-# These bound the working memory, whatever the size of the model.
-GPU_STACK_ENTRIES = 2**25
-CPU_STACKS_PER_ROUND, GPU_STACKS_PER_ROUND = 32, 2  # for each rank
-# Below this cost, starting threads takes longer than it saves.
-MIN_COST_FOR_THREADS = 2**26
-# PyTorch's names, so that its checkpoints of Muon load here.
-SAVED_AS = {"momentum": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
+# What rounding to bf16 or fp16 took off a weight. The next step adds it again, so that small steps add up.
+ROUNDING = "rounding_error"
+# State that is shaped like its parameter. It has PyTorch's names, so that its checkpoints of Muon load here.
+SAVED_AS = {"momentum": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq", ROUNDING: ROUNDING}
 
 
 def direct(stages: list[Stage], lr: Tensor, backend: Backend, x: Tensor, state: State, live: Tensor | None) -> Tensor:
@@ -51,7 +43,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def as_rows(stack: Tensor) -> Tensor:
-    return stack.reshape(len(stack), 1, stack[0].numel())
+    return stack.reshape(len(stack), 1, stack.shape[1:].numel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,32 +63,85 @@ class StackKey:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    covariances: tuple[int, ...] | None  # their shape, if the inputs are measured
 
 
 class ParamStack:
-    """Parameters that are stepped as one tensor.
-
-    Unlike in the engine's `Stack`, every rank holds state. Momentum and decay work entry by entry, so each rank
-    runs them on its own part. Only the stages between them run on the owner.
+    """A step has three phases. Each rank `start`s on its own part, the owner `work`s on whole matrices, and each
+    rank `finish`es. Unlike in the engine's `Stack`, every rank holds state.
     """
+
+    returned: Sequence[str]  # the names of what `work` gives
 
     def __init__(self, key: StackKey, infos: list[ParamInfo], backend: Backend | None, compiled: bool | None) -> None:
         self.key, self.infos, self.backend, self.owner = key, infos, backend, 0
-        compiled = key.device.type == "cuda" if compiled is None else compiled
-        self.direct: Callable[..., Tensor] = compiled_by_shape(direct) if compiled else direct
-        self.run_stages = compiled_by_shape(run_stages) if compiled else run_stages
+        self.compiled = key.device.type == "cuda" if compiled is None else compiled
         self.positions = torch.tensor([info.index for info in infos], device=key.device)
         self.cost = len(infos) * key.matrices.cost if key.matrices else 0
-        self.state = initial_state(key.group.stages, as_rows(stacked(self.weights())))
-        self.views: dict[ParamInfo, State] = {}  # those that `optimizer.state` was given
+        self.is_narrow = key.dtype.itemsize < 4
+        counts = [stage.iteration.count for stage in key.group.stages if hasattr(stage, "iteration")]
+        self.iterations = max(counts, default=NS12.count)
+
+    def link_state(self, state: MutableMapping[Tensor, Any], grads: Sequence[Tensor | None]) -> None:
+        """Before each step: take in whatever was loaded, replaced or removed in `optimizer.state`."""
+        raise NotImplementedError
+
+    def start(self, grads: list[Tensor], live: Tensor | None) -> State:
+        raise NotImplementedError
+
+    def work(self, whole: State, live: Tensor | None, t: int) -> State:
+        raise NotImplementedError
+
+    def finish(self, results: State, live: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def step_alone(self, grads: list[Tensor], live: Tensor | None, t: int) -> None:
+        self.finish(self.work(self.start(grads, live), live, t), live)
+
+    def distribution_of(self, name: str) -> Distribution:
+        return self.key.distribution
+
+    def backend_for(self, matrices: Tensor) -> Backend:
+        return self.backend or fastest_backend(matrices, self.iterations)
 
     def weights(self) -> list[Tensor]:
         return [to_local(info.parameter) for info in self.infos]
 
+    def own_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """One for each parameter of this stack. Zeros stand for None."""
+        pairs = ((grads[info.index], info.parameter) for info in self.infos)
+        return [torch.zeros_like(to_local(parameter)) if grad is None else grad for grad, parameter in pairs]
+
+    def set_weights(self, exact: Tensor, errors: list[Tensor]) -> None:
+        """Narrow weights are rounded, and what that takes off is kept in `errors`."""
+        weights, rows = self.weights(), list(exact)
+        torch._foreach_copy_(weights, rows)
+        if errors:
+            torch._foreach_copy_(errors, rows)
+            torch._foreach_sub_(errors, weights)
+
+
+class EntrywiseStack(ParamStack):
+    """For AdamW, and for a momentum, stages with no state and a decay.
+
+    Momentum and decay work entry by entry, so each rank runs them on its own part. Only the update travels.
+    """
+
+    returned = ("update",)
+
+    def __init__(self, key: StackKey, infos: list[ParamInfo], backend: Backend | None, compiled: bool | None) -> None:
+        super().__init__(key, infos, backend, compiled)
+        self.direct: Callable[..., Tensor] = compiled_by_shape(direct) if self.compiled else direct
+        self.run_stages = compiled_by_shape(run_stages) if self.compiled else run_stages
+        weight = stacked(self.weights())
+        self.state = initial_state(key.group.stages, as_rows(weight))
+        self.errors = torch.zeros_like(upcast(weight)) if self.is_narrow else None
+        self.views: dict[ParamInfo, State] = {}  # those that `optimizer.state` was given
+
     def state_views(self, slot: int) -> State:
         """Views of one parameter's state. Those with PyTorch's names are shaped and sharded as the parameter is."""
         parameter, views = self.infos[slot].parameter, {}
-        for key, value in self.state.items():
+        for key, value in (self.state if self.errors is None else {**self.state, ROUNDING: self.errors}).items():
             if key in SAVED_AS:
                 views[SAVED_AS[key]] = from_local(value[slot].view(to_local(parameter).shape), parameter)
             else:
@@ -104,10 +149,7 @@ class ParamStack:
         return views
 
     def link_state(self, state: MutableMapping[Tensor, Any], grads: Sequence[Tensor | None]) -> None:
-        """Make `optimizer.state` hold views of this stack's state, from each parameter's first gradient on.
-
-        What was loaded or replaced there is copied in. What was removed starts again from zero.
-        """
+        """`optimizer.state` holds views of this stack's state, from each parameter's first gradient on."""
         for slot, info in enumerate(self.infos):
             found, views = state.get(info.parameter, {}), self.views.get(info)
             if views is None and not found and grads[info.index] is None:
@@ -119,136 +161,30 @@ class ParamStack:
                         view.copy_(found[key])
                     else:
                         view.zero_()
-                state[info.parameter].update(views)
+                state.setdefault(info.parameter, found).update(views)
 
-    def stack_grads(self, grads: Sequence[Tensor | None]) -> Tensor:
-        """One gradient for each parameter of this stack. Zeros stand for None."""
-        pairs = zip(grads, self.infos, strict=True)
-        return stacked([torch.zeros_like(to_local(info.parameter)) if grad is None else grad for grad, info in pairs])
+    def start(self, grads: list[Tensor], live: Tensor | None) -> State:
+        """Momentum, which is the first stage."""
+        group, grad = self.key.group, stacked(grads)
+        if self.key.matrices is None:
+            return {"update": grad}
+        update = self.direct(group.stages[:1], group.lr, "float32", as_rows(grad), self.state, live)
+        return {"update": update.view(grad.shape)}
 
-    def apply_momentum(self, grad: Tensor, live: Tensor | None) -> Tensor:
-        """The group's first stage."""
-        group = self.key.group
-        return self.direct(group.stages[:1], group.lr, "float32", as_rows(grad), self.state, live).view(grad.shape)
+    def work(self, whole: State, live: Tensor | None, t: int) -> State:
+        """The stages between momentum and decay."""
+        group, matrices = self.key.group, self.key.matrices
+        if matrices is None:
+            return whole
+        parts = matrices.split(whole["update"])
+        mapped = [self.direct(group.stages[1:-1], group.lr, self.backend_for(x), x, {}, None) for x in parts]
+        return {"update": matrices.join(mapped, whole["update"].shape)}
 
-    def apply_spectrum(self, whole: Tensor) -> Tensor:
-        """The stages between momentum and decay, which need whole matrices."""
-        assert self.key.matrices is not None
-        stages = self.key.group.stages[1:-1]
-        iterations = max(getattr(getattr(stage, "iteration", None), "count", 0) for stage in stages)
-
-        def mapped(x: Tensor) -> Tensor:
-            return self.direct(stages, self.key.group.lr, self.backend or fastest_backend(x, iterations), x, {}, None)
-
-        return self.key.matrices.apply(mapped, whole)
-
-    def update_weights(self, update: Tensor, live: Tensor | None) -> None:
-        """Decay, which is the last stage, and the step. For AdamW `update` is the gradient, and all stages run."""
+    def finish(self, results: State, live: Tensor | None) -> None:
+        """Decay, which is the last stage, and the step. For AdamW the update is the gradient, and all stages run."""
         group, weights = self.key.group, self.weights()
         stages, state = (group.stages, self.state) if self.key.matrices is None else (group.stages[-1:], {})
-        weight = stacked(weights).detach()
-        self.run_stages(stages, group.lr, "float32", as_rows(update), as_rows(weight), state, live)
-        if len(weights) > 1 or not weights[0].is_contiguous():  # otherwise `weight` is a view, and this is done
-            torch._foreach_copy_(weights, list(weight))
-
-
-def split_into_stacks(key: StackKey, infos: list[ParamInfo]) -> list[list[ParamInfo]]:
-    """Stacks of bounded size. If there are enough matrices, each rank can own equally many stacks."""
-    max_entries = CPU_STACK_ENTRIES if key.device.type == "cpu" else GPU_STACK_ENTRIES
-    ranks = key.distribution.world_size if key.matrices else 1
-    depth = max(1, max_entries // key.shape.numel())
-    count = min(len(infos), ranks * math.ceil(len(infos) / (ranks * depth)))
-    return [infos[start::count] for start in range(count)]
-
-
-def choose_owners(costs: list[int], ranks: int) -> list[int]:
-    """Give each stack to the rank with the least work. Then swap pairs for as long as that relieves the busiest."""
-    loads, owners = [0] * ranks, []
-    for cost in costs:
-        owners.append(loads.index(min(loads)))
-        loads[owners[-1]] += cost
-    while True:
-        busiest = loads.index(max(loads))
-        pairs = product((at for at, owner in enumerate(owners) if owner == busiest), range(len(costs)))
-        useful = ((a, b) for a, b in pairs if 0 < costs[a] - costs[b] < loads[busiest] - loads[owners[b]])
-        if (swap := next(useful, None)) is None:
-            return owners
-        given, taken = swap
-        loads[busiest] -= costs[given] - costs[taken]
-        loads[owners[taken]] += costs[given] - costs[taken]
-        owners[given], owners[taken] = owners[taken], busiest
-
-
-def split_into_rounds(stacks: list[ParamStack]) -> Iterator[list[ParamStack]]:
-    """A round is the stacks of one process group that are worked on at once. The costliest come first."""
-    stacks = sorted(stacks, key=lambda stack: stack.cost, reverse=True)
-    key = stacks[0].key
-    size = key.distribution.world_size * (CPU_STACKS_PER_ROUND if key.device.type == "cpu" else GPU_STACKS_PER_ROUND)
-    for start in range(0, len(stacks), size):
-        yield stacks[start : start + size]
-
-
-Masks: TypeAlias = Mapping[ParamStack, Tensor | None]  # which parameters of each stack are live; None means all
-
-
-class StackRunner:
-    """All the stacks of an optimizer, and the order in which every rank steps them."""
-
-    def __init__(
-        self, by_key: Mapping[StackKey, list[ParamInfo]], backend: Backend | None, compiled: bool | None
-    ) -> None:
-        self.stacks: list[ParamStack] = []
-        for key, infos in by_key.items():
-            self.stacks += [ParamStack(key, part, backend, compiled) for part in split_into_stacks(key, infos)]
-        self.eager_cpu = not compiled and all(key.device.type == "cpu" for key in by_key)
-        by_process_group = defaultdict(list)
-        for stack in self.stacks:
-            if stack.key.matrices:
-                by_process_group[stack.key.distribution.group].append(stack)
-        self.rounds = [part for stacks in by_process_group.values() for part in split_into_rounds(stacks)]
-        for stacks in self.rounds:
-            owners = choose_owners([stack.cost for stack in stacks], stacks[0].key.distribution.world_size)
-            for stack, owner in zip(stacks, owners, strict=True):
-                stack.owner = owner
-
-    def step(self, grad_of: Callable[[ParamStack], Tensor], live: Tensor) -> None:
-        """`grad_of` is called a round at a time, so that the stacked gradients never all exist at once."""
-        all_live = self.eager_cpu and bool(live.all())  # on a CPU, looking at the mask costs less than using it
-        masks = {stack: None if all_live else live.to(stack.key.device)[stack.positions] for stack in self.stacks}
-        for stacks in self.rounds:
-            if stacks[0].key.distribution.group is None:
-                self.step_alone(stacks, grad_of, masks)
-            else:
-                self.step_on_owners(stacks, grad_of, masks)
-        for stack in self.stacks:
-            if not stack.key.matrices:
-                stack.update_weights(grad_of(stack), masks[stack])
-
-    def step_alone(self, stacks: list[ParamStack], grad_of: Callable[[ParamStack], Tensor], masks: Masks) -> None:
-        grads = {stack: grad_of(stack) for stack in stacks}
-
-        def step(stack: ParamStack) -> None:
-            update = stack.apply_spectrum(stack.apply_momentum(grads.pop(stack), masks[stack]))
-            stack.update_weights(update, masks[stack])
-
-        self.run_each(step, stacks)
-
-    def step_on_owners(self, stacks: list[ParamStack], grad_of: Callable[[ParamStack], Tensor], masks: Masks) -> None:
-        local = {stack: stack.apply_momentum(grad_of(stack), masks[stack]) for stack in stacks}
-        # All collectives start before the first is waited for, so that they overlap.
-        pending = {stack: stack.key.distribution.gather(local[stack], stack.owner) for stack in stacks}
-        gathered = {stack: wait() for stack, wait in pending.items()}
-        updates = {}
-
-        def find_update(stack: ParamStack) -> None:
-            updates[stack] = stack.apply_spectrum(gathered[stack])
-
-        self.run_each(find_update, [stack for stack in stacks if stack.owner == stack.key.distribution.rank])
-        pending = {
-            stack: stack.key.distribution.send_back(updates.get(stack), local[stack], stack.owner) for stack in stacks
-        }
-        for stack, wait in pending.items():
-            stack.update_weights(wait(), masks[stack])
-
-    def run_each(self, work: Callable[[ParamStack], None], stacks: list[ParamStack]) -> None:
-        run_side_by_side(work, stacks, self.eager_cpu and sum(stack.cost for stack in stacks) > MIN_COST_FOR_THREADS)
+        weight = stacked(weights).detach() if self.errors is None else self.errors + stacked(weights)
+        self.run_stages(stages, group.lr, "float32", as_rows(results["update"]), as_rows(weight), state, live)
+        if weight.data_ptr() != weights[0].data_ptr():  # or else `weight` is a view, and this is done
+            self.set_weights(weight, [] if self.errors is None else list(self.errors))

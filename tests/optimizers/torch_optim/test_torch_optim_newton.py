@@ -1,6 +1,9 @@
-"""NewtonMuon against the paper's three statements, and the inputs that it measures."""
+"""NewtonMuon against the paper's three statements, and it and Toner against their formulas."""
 
+import copy
 import re
+from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from optimizers import Muon, NewtonMuon
+from optimizers import Muon, NewtonMuon, Stage, Toner, TonerMuon
 
 
 def polar(matrix):
@@ -96,38 +99,81 @@ class Layers(nn.Module):
         return self.head(self.down(self.up(x).relu())).square().sum()
 
 
-def plain_newton_muon(batches, period):
-    """The paper's steps, one matrix at a time, with the output layer and the biases held still."""
-    model, seen, state = Layers().double(), {}, {}
+def power_of(matrix, power):
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values**power @ vectors.T
+
+
+def muon_update(matrix):
+    return update_of(Muon, matrix, ns_coefficients=(2, -1.5, 0.5), ns_steps=12)
+
+
+def papers_step(state, weight, grad, z):
+    """P comes before the momentum, in blocks of 6. `z` is None on a step with no refresh."""
+    k = state.setdefault("k", [0.001 * torch.eye(6).double()] * (grad.size(1) // 6))
+    if z is not None:
+        k = state["k"] = [old.lerp(part.T @ part / len(z), 0.05) for old, part in zip(k, z.split(6, 1), strict=True)]
+        state["p"] = torch.block_diag(*((one + (0.2 * one.trace() / 6 + 1e-8) * torch.eye(6)).inverse() for one in k))
+    grad = grad @ state["p"] if "p" in state else grad
+    state["b"] = 0.95 * state.get("b", 0) + 0.05 * grad
+    return muon_update(0.05 * grad + 0.95 * state["b"]) + 0.1 * weight
+
+
+def our_step(state, weight, grad, z):
+    eye = torch.eye(grad.size(1)).double()
+    if z is not None:
+        k = state["k"] = state.get("k", 0.001 * eye).lerp(z.T @ z / len(z), 0.5)
+        state["p"] = (k + (0.01 * k.trace() / len(k) + 1e-8) * eye).inverse()
+    state["b"] = 0.95 * state.get("b", 0) + 0.05 * grad
+    return muon_update((0.05 * grad + 0.95 * state["b"]) @ state.get("p", eye)) + 0.1 * weight
+
+
+def toners_step(state, weight, grad, z):
+    eye = torch.eye(grad.size(1)).double()
+    if z is not None:
+        k = state["k"] = state.get("k", 0 * eye).lerp(z.T @ z / len(z), 0.5)
+        state["c"] = k / k.diag().mean() + 0.01 * eye
+    inner, outer, decay = (power_of(state.get("c", eye), -power) for power in (1 / 2, 1 / 8, 1 / 4))
+    state["b"] = 0.95 * state.get("b", 0) + 0.05 * grad
+    polar_part = muon_update((0.05 * grad + 0.95 * state["b"]) @ inner)
+    return polar_part @ outer * len(eye) ** 0.5 / outer.norm() + 0.1 * weight @ decay / decay.diag().mean()
+
+
+METHODS = {
+    "paper": (partial(NewtonMuon, paper=True), papers_step),
+    "ours": (partial(NewtonMuon, beta=0.5, ridge=0.01), our_step),
+    "toner": (partial(Toner, beta=0.5, ridge=0.01), toners_step),
+}
+
+
+def plain_run(batches, plain_step):
+    """One matrix at a time, with a period of 2, and with the output layer and the biases held still."""
+    model, seen = Layers().double(), {}
     layers = {name: getattr(model, name) for name in ("a", "b", "c", "up", "down")}
+    states = {name: {} for name in layers}
     for name, layer in layers.items():
         layer.register_forward_pre_hook(
             lambda _, a, k, name=name: seen.update({name: [*a, *k.values()][0]}), with_kwargs=True
         )
-        eye = torch.eye(6, dtype=torch.float64).repeat(layer.in_features // 6, 1, 1)
-        state[name] = [0.001 * eye, eye, 0]
     for step, batch in enumerate(batches):
         model.zero_grad()
         model(batch.double()).backward()
         for name, layer in layers.items():
-            k, p, b = state[name]
-            if (step + 1) % period == 0:
-                k = k.lerp(torch.stack([z.T @ z / len(z) for z in seen[name].detach().split(6, 1)]), 0.05)
-                p = torch.stack([(block + (0.2 * block.trace() / 6 + 1e-8) * torch.eye(6)).inverse() for block in k])
-            grad = layer.weight.grad @ torch.block_diag(*p)
-            state[name] = [k, p, b := 0.95 * b + 0.05 * grad]
-            layer.weight.data -= 0.02 * update_of(
-                Muon, 0.05 * grad + 0.95 * b, ns_coefficients=(2, -1.5, 0.5), ns_steps=12
-            )
+            z = seen[name].detach() if step % 2 else None
+            layer.weight.data -= 0.02 * plain_step(states[name], layer.weight.data, layer.weight.grad, z)
     return weights_of(model)
 
 
-@pytest.mark.parametrize("how", ["plain", "checkpointed", "reentrant", "compiled"])
-def test_newton_muon_counts_the_training_tokens_once(how, graphs):
-    batches = torch.randn(5, 16, 6, generator=torch.Generator().manual_seed(1))
+@pytest.mark.parametrize(
+    ("method", "how"),
+    [*((method, "plain") for method in METHODS), *(("ours", how) for how in ("checkpointed", "reentrant", "compiled"))],
+)
+def test_the_steps_follow_the_formulas_and_count_the_training_tokens_once(method, how, graphs):
+    batches, (kind, plain_step) = torch.randn(5, 16, 6, generator=torch.Generator().manual_seed(1)), METHODS[method]
     model = Layers({"checkpointed": False, "reentrant": True}.get(how)).double()
-    optimizer = NewtonMuon(model, lr=0.02, weight_decay=0, adamw_lr=0, period=2)
     run = torch.compile(model, fullgraph=True) if how == "compiled" else model
+    run(batches[0, :3].double())  # before the optimizer has its hooks
+    optimizer = kind(model, lr=0.02, weight_decay=0.1, adamw_lr=0, period=2)
     for batch in batches.double():
         optimizer.zero_grad()
         for part in batch.split([3, 13]):
@@ -136,11 +182,11 @@ def test_newton_muon_counts_the_training_tokens_once(how, graphs):
                 model(9 * part)
             model(5 * part)  # never backpropagated
         optimizer.step()
-    for name, wanted in plain_newton_muon(batches, period=2).items():
+    for name, wanted in plain_run(batches, plain_step).items():
         assert distance(model.get_parameter(name).detach(), wanted) < 1e-6, name
     a, b, c = (optimizer.state[layer.weight]["inverse_covariance"] for layer in (model.a, model.b, model.c))
     assert a is b and a is not c
-    assert "down.weight: NewtonMuon, 6×24, covariance in 4 blocks" in repr(optimizer)
+    assert ("down.weight: NewtonMuon, 6×24, covariance in 4 blocks" in repr(optimizer)) == (method == "paper")
 
 
 def test_layers_that_read_one_input_but_differ_in_their_past_keep_their_own_covariances():
@@ -159,7 +205,7 @@ def test_layers_that_read_one_input_but_differ_in_their_past_keep_their_own_cova
 def test_an_input_that_three_layers_read_is_measured_once():
     def operations(period):
         model = toy_model(num_layers=1)
-        optimizer = NewtonMuon(model, period=period)
+        optimizer = NewtonMuon(model, paper=True, period=period)
         with FlopCounterMode(display=False) as counter:
             model(*toy_batch(0)).backward()
         del optimizer
@@ -168,15 +214,28 @@ def test_an_input_that_three_layers_read_is_measured_once():
     assert operations(1) - operations(2) == 2 * 96 * 16 * 16 * (3 + 4)
 
 
-def test_a_refresh_that_saw_no_inputs_is_an_error_and_unmeasured_layers_are_named():
-    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0)
-    optimizer = NewtonMuon(model, period=1, routes={"linear2.weight": "muon"})
-    assert re.findall(r"(\S+): .*plain Muon", repr(optimizer)) == [
-        "self_attn.in_proj_weight",
-        "self_attn.out_proj.weight",
-    ]
-    model(torch.randn(3, 2, 8)).square().sum().backward()
-    optimizer.step()
-    model.linear1.weight.sum().backward()
-    with pytest.raises(RuntimeError, match=r"saw no inputs of linear1\.weight"):
+def test_a_weight_that_is_used_without_a_call_gets_plain_muon_and_a_refresh_with_no_pass_is_an_error():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"uncalled": nn.Linear(4, 4), "head": nn.Linear(4, 2)})
+    optimizer, weight = NewtonMuon(model, lr=1, weight_decay=0, period=1), model.uncalled.weight
+    before = weight.detach().clone()
+    model.head(torch.randn(9, 4) @ weight.T).square().sum().backward()
+    with pytest.warns(UserWarning, match=r"no inputs of uncalled\.weight"):
         optimizer.step()
+    assert distance(before - weight.detach(), muon_update(weight.grad)) < 1e-4
+    assert re.findall(r"(\S+): .*plain Muon", repr(optimizer)) == ["uncalled.weight"]
+    with pytest.raises(RuntimeError, match=r"saw no inputs of uncalled\.weight"):
+        optimizer.step()
+
+
+def test_only_the_second_layer_of_an_mlp_has_the_papers_blocks():
+    widths = [8, 32, 8, 2, 8, 8, 3]  # an MLP, and then a bottleneck
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)))
+    assert re.findall(r"(\S+): .* (\d+) blocks", repr(NewtonMuon(model, paper=True))) == [("1.weight", "4")]
+
+
+def test_toner_is_a_stage_unless_it_is_given_a_model():
+    assert Toner(4) == Toner(period=4) == copy.deepcopy(Toner(4)) and isinstance(Toner(), Stage)
+    model = Layers()
+    for optimizer in (Toner(model), Toner(model.parameters(), 0.02, model=model), Toner(params=model)):
+        assert isinstance(optimizer, TonerMuon)
