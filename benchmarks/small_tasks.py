@@ -1,4 +1,4 @@
-"""Five small models of `transformers`, each with a task on real data that one core trains in seconds."""
+"""Our GPT and five models of `transformers`, all small, each with a task on real data that one core trains in seconds."""
 
 import gzip
 import json
@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
 import transformers as hf
 from torch import Tensor, nn
+
+from train_gpt import build_model
 
 Batch: TypeAlias = dict[str, Tensor]
 
@@ -60,6 +63,17 @@ def labelled_images(images: Tensor, generator: torch.Generator) -> Batch:
     return {"pixel_values": rows[:, 1:].view(-1, 1, 28, 28) / 128 - 1, "labels": rows[:, 0].long()}
 
 
+class OurGpt(nn.Module):
+    """The benchmark's model, called as those of `transformers` are."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        super().__init__()
+        self.gpt = build_model("muon", VOCABULARY, **sizes)
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> SimpleNamespace:
+        return SimpleNamespace(loss=self.gpt(input_ids[:, :-1], labels[:, 1:].contiguous()) / labels[:, 1:].numel())
+
+
 @dataclass(frozen=True)
 class Task:
     model: Any
@@ -76,6 +90,7 @@ T5 = {"d_model": 64, "d_ff": 256, "d_kv": 16, "num_layers": 2, "num_heads": 4, "
 IMAGES: dict[str, Any] = {"num_channels": 1, "num_labels": 10}
 RESNET: dict[str, Any] = {"embedding_size": 16, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_type": "basic"}
 TASKS = {
+    "gpt": Task(OurGpt, partial(dict, num_layers=2, model_dim=64, head_dim=32), next_bytes),
     "llama": Task(hf.LlamaForCausalLM, partial(hf.LlamaConfig, vocab_size=VOCABULARY, **SIZES), next_bytes),
     "bert": Task(hf.BertForMaskedLM, partial(hf.BertConfig, max_position_embeddings=WINDOW, **BERT), masked_bytes),
     "t5": Task(

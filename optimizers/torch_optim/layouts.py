@@ -52,23 +52,22 @@ def delta_net_split(net: Any) -> Split:
     return net.head_k_dim, net.head_k_dim, values, values
 
 
-# The attention classes of `transformers` whose fused weight is not q, k and v in equal thirds.
+# The attention classes of `transformers` whose fused weight is not three square matrices, by how their names end.
 QKV_SPLITS: dict[str, Callable[[Any], Split]] = {
     "BloomAttention": lambda one: (one.head_dim,) * 3,
     "CodeGenAttention": lambda one: (one.embed_dim // 4,) * 3,
     "DbrxAttention": lambda one: grouped_queries(one.num_heads, one.num_key_value_heads, one.head_dim),
     "DisentangledSelfAttention": lambda one: (one.attention_head_size,) * 3,
     "FalconAttention": falcon_split,
+    "GatedDeltaNet": delta_net_split,
     "GPTBigCodeAttention": bigcode_split,
     "GPTNeoXAttention": lambda one: (one.head_size,) * 3,
     "GPTNeoXJapaneseAttention": lambda one: (one.head_size,) * 3,
+    "HieraMaskUnitAttention": lambda _: 3,
     "MiniMaxLightningAttention": lambda one: (one.head_dim,) * 3,
     "PersimmonAttention": lambda one: (one.head_dim,) * 3,
     "Phi3Attention": split_by_config,
     "Phi4MultimodalAttention": split_by_config,
-    "Qwen3NextGatedDeltaNet": delta_net_split,
-    "Qwen3_5GatedDeltaNet": delta_net_split,
-    "Qwen3_5MoeGatedDeltaNet": delta_net_split,
 }
 
 
@@ -88,10 +87,11 @@ def sibling_sides(parent: nn.Module | None) -> list[tuple[int, int]]:
 
 
 def known_split(owner: nn.Module | None) -> Split | None:
-    for name in class_names(owner):
-        if name in QKV_SPLITS:
+    """Empty if the class is known, but does not show its sizes."""
+    for ending, split_of in QKV_SPLITS.items():
+        if any(name.endswith(ending) for name in class_names(owner)):
             try:
-                return QKV_SPLITS[name](owner)
+                return split_of(owner)
             except AttributeError:  # another class of that name
                 return ()
     return None
@@ -103,10 +103,11 @@ def fused_split(place: Place, outputs: int, inputs: int) -> Split:
         return 3 if place.attribute == "in_proj_weight" else 1
     name, owner = (place.links[-1].name, place.parent) if place.attribute == "weight" else (place.attribute, place.host)
     # In an MLP whose second layer takes half of the first one's outputs, the other half is a gate.
-    is_gated = not outputs % 2 and sibling_sides(owner) == [(outputs, inputs), (inputs, outputs // 2)]
-    if GATE_UP_NAME.search(name) or (is_gated and not isinstance(owner, nn.Sequential)):
+    is_attention = "Attention" in type(owner).__name__
+    is_mlp = not (is_attention or QKV_NAME.search(name) or isinstance(owner, nn.Sequential))
+    if GATE_UP_NAME.search(name) or (is_mlp and sibling_sides(owner) == [(outputs, inputs), (inputs, outputs / 2)]):
         return 2
-    is_attention_input = name in ("in_proj", "att_proj") and "Attention" in type(owner).__name__
+    is_attention_input = is_attention and name in ("in_proj", "att_proj")
     if (QKV_NAME.search(name) or is_attention_input) and (known := known_split(owner)) is not None:
         if known:
             return known

@@ -72,13 +72,20 @@ def declared_outputs(model: nn.Module) -> set[nn.Module]:
     return {layer for one in declared if isinstance(one, nn.Module) for layer in one.modules()}
 
 
+def is_square(layer: nn.Module) -> bool:
+    sides = sides_of(layer)
+    return sides is not None and sides[0] == sides[1]
+
+
 def output_weights(model: nn.Module, matrices: list[Place]) -> set[Tensor]:
     """The weights of the output layers, and of their adapters."""
     in_blocks, declared = layers_in_blocks(model), declared_outputs(model)
     outside = [place for place in matrices if place.host not in in_blocks]
-    last_of_head = {named_head(place): place.host for place in outside}
+    last_of_head = {named_head(place): place.host for place in outside if place.attribute == "weight" or place.adapter}
     found = {place.host for place in matrices if place.host in declared}
     found |= {layer for head, layer in last_of_head.items() if head is not None}
+    # A square "head" beside another output only transforms its inputs.
+    found = {layer for layer in found if layer in declared or not is_square(layer)} or found
     layers = [place.host for place in outside if place.is_layer_weight]
     sizes = [(one.num_embeddings, one.embedding_dim) for one in model.modules() if isinstance(one, EMBEDDINGS)]
     found = found or {*([layer for layer in layers if sides_of(layer) in sizes[:1]][-1:])}

@@ -2,6 +2,9 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -11,16 +14,38 @@ from helpers import CLASSES, on_ranks, toy_batch, toy_model, train_steps, weight
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from optimizers import Muon
+from optimizers import (
+    Muon,
+    Nesterov,
+    NorMuon,
+    Spectral,
+    StageOptimizer,
+    TailAverage,
+    Toner,
+    TrackedBases,
+    TwoSidedPower,
+    Unrotate,
+)
 from optimizers.torch_optim.distributed import full_tensor
 
-NAMES = ("muon", "contra-soft", "ht-svd", "newton")
+STAGES = [
+    Nesterov(),
+    TrackedBases(0.9),
+    TwoSidedPower(0.25),
+    Unrotate(),
+    Spectral(),
+    NorMuon(),
+    TailAverage(0.5, blend=0.5),
+]
+KINDS = CLASSES | {"toner": partial(Toner, period=2), "stages": partial(StageOptimizer, stages=STAGES)}
+NAMES = ("muon", "contra-soft", "ht-svd", "newton", "toner", "stages")
 # An odd weight, with fewer rows than there are ranks; and one whose fused matrices straddle the shards.
 ROUTES = {"odd": "muon", "blocks.0.mlp.fc.weight": {"split": (24, 8)}, "*.k.bias": {"lr": 0.0}}
 
@@ -35,12 +60,13 @@ def build(name, how):
         columns = how == "columns" and dist.get_world_size() == 2
         for part in (*model.blocks, model):
             fully_shard(part, mesh=mesh, shard_placement_fn=lambda p: Shard(1) if columns and p.ndim == 2 else None)
-    return model, wrapped, CLASSES[name](wrapped, lr=0.02, routes=ROUTES)
+    return model, wrapped, KINDS[name](wrapped, lr=0.02, routes=ROUTES)
 
 
 def trained(model, wrapped, optimizer, steps):
     train_steps(wrapped, optimizer, steps, *(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ())
-    return {name: full_tensor(parameter).detach().clone() for name, parameter in model.named_parameters()}
+    with getattr(optimizer, "evaluation", nullcontext)():
+        return {name: full_tensor(parameter).detach().clone() for name, parameter in model.named_parameters()}
 
 
 def save(model, optimizer, folder):
@@ -94,6 +120,23 @@ def not_replicas():
             Muon(given(parallelize_module(nn.Linear(6, 6, bias=False), mesh, ColwiseParallel())))
 
 
+def under_zero_and_fsdp1():
+    """With one weight, a rank owns none. With several equal ones, the ranks' shards look like replicas."""
+    for count in (1, dist.get_world_size()):
+        ours, plain = ([nn.Parameter(torch.ones(4, 6)) for _ in range(count)] for _ in range(2))
+        optimizers = ZeroRedundancyOptimizer(ours, Muon, lr=0.02, adamw_lr=0.01), Muon(plain, 0.02, process_group=False)
+        for at, pair in enumerate(zip(ours, plain, strict=True)):
+            pair[0].grad = pair[1].grad = torch.eye(4, 6).roll(at, 1)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_close(ours, plain)
+    for keeps in (False, True):
+        flat = FullyShardedDataParallel(nn.Linear(6, 6), device_id=torch.device("cpu"), use_orig_params=keeps)
+        for given in (flat, flat.parameters()):
+            with pytest.raises(ValueError, match="FSDP1"):
+                Muon(given)
+
+
 def work_of(how):
     model, wrapped, optimizer = build("muon", how)
     wrapped(*toy_batch(0)).backward()
@@ -107,11 +150,12 @@ def work_of(how):
 def rank_job(folder):
     found = {(name, how): trained(*build(name, how), range(6)) for name in NAMES for how in ("ddp", "fsdp")}
     found["newton", "columns"] = trained(*build("newton", "columns"), range(6))
-    for how in ("ddp", "fsdp"):
-        found["newton", f"resumed under {how}"] = resumed("newton", how, folder / "alone")
+    for name, how in product(("newton", "stages"), ("ddp", "fsdp")):
+        found[name, f"resumed under {how}"] = resumed(name, how, folder / name)
     trained(*(run := build("newton", "fsdp")), range(3))
     save(run[0], run[2], folder / "sharded")
     not_replicas()
+    under_zero_and_fsdp1()
     return {"weights": found, "reports": [awkward("ddp"), awkward("fsdp")], "work": [work_of("ddp"), work_of("fsdp")]}
 
 
@@ -119,8 +163,9 @@ def rank_job(folder):
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_ddp_and_fsdp2_give_the_weights_of_one_process(ranks, tmp_path):
     wanted = {name: trained(*build(name, "alone"), range(6)) for name in NAMES}
-    trained(*(run := build("newton", "alone")), range(3))
-    save(run[0], run[2], tmp_path / "alone")
+    for name in ("newton", "stages"):
+        trained(*(run := build(name, "alone")), range(3))
+        save(run[0], run[2], tmp_path / name)
     results = on_ranks(ranks, rank_job, tmp_path)
     for result in results:
         for (name, how), weights in result["weights"].items():

@@ -8,7 +8,7 @@ from helpers import (
 from torch import nn
 from torch.testing import assert_close
 
-from optimizers import ContraMuon
+from optimizers import ContraMuon, Nesterov, Spectral, StageOptimizer
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -40,3 +40,23 @@ def test_state_that_the_user_replaces_or_removes_takes_effect():
     optimizer.step()
     for weight, factor in ((kept, 0.75), (replaced, 2), (removed, 0.5)):
         assert_close(optimizer.state[weight]["momentum_buffer"], factor * grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weight: ContraMuon([weight], lr=1e-4),
+        lambda weight: ContraMuon([{"params": [weight], "adamw": True, "lr": 1e-5}]),
+        lambda weight: StageOptimizer([weight], [Nesterov(), Spectral()], lr=1e-4),
+    ],
+)
+def test_narrow_weights_are_the_float32_ones_rounded(make, dtype):
+    torch.manual_seed(0)
+    start, grad = (0.1 * torch.randn(8, 32)).to(dtype), torch.randn(8, 32).to(dtype)
+    narrow, wide = nn.Parameter(start.clone()), nn.Parameter(start.float())
+    for weight in (narrow, wide):
+        optimizer, weight.grad = make(weight), grad.to(weight.dtype)
+        for _ in range(30):
+            optimizer.step()
+    assert narrow.equal(wide.to(dtype)) and not narrow.equal(start)
