@@ -53,7 +53,7 @@ def take_steps(model: str, name: str, steps: int, timer: Callable[[str], Any]) -
         if not t or (period and (t + 1) % period == 0):
             optimizer.zero_grad()
             for layer in layers:
-                outputs = layer(torch.randn(TOKENS, layer.in_features, device="cuda"))
+                outputs = layer(torch.randn(TOKENS, layer.get_parameter("weight").size(1), device="cuda"))
                 outputs.backward(torch.randn_like(outputs))
         with timer(f"{model},{name}" if t >= (period or 2) else "warm-up"):
             optimizer.step()
@@ -64,7 +64,8 @@ def show(seconds: dict[str, list[float]]) -> None:
     for label, ms in means.items():
         model, name = label.split(",")
         peers = [one for other, one in means.items() if other.startswith((f"{model},torch", f"{model},dion"))]
-        print(f"{model:<6}{name:<20}{ms:9.1f} ms" + (f"{min(peers) / ms:7.2f} times the faster peer's speed" if peers else ""))
+        ratio = f"{min(peers) / ms:7.2f} times the speed of the faster peer" if peers else ""
+        print(f"{model:<6}{name:<20}{ms:9.1f} ms{ratio}")
 
 
 def run(options: argparse.Namespace, timer: Callable[[str], Any]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Our GPT and five models of `transformers`, all small, each with a task on real data that one core trains in seconds."""
+"""Our GPT and five models of `transformers`, each with a task on real data that one core trains in seconds."""
 
 import gzip
 import json
@@ -86,7 +86,8 @@ class Task:
 
 
 BERT = {"vocab_size": VOCABULARY, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, **SIZES}
-T5 = {"d_model": 64, "d_ff": 256, "d_kv": 16, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+T5: dict[str, Any] = {"d_model": 64, "d_ff": 256, "d_kv": 16, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+T5 |= {"decoder_start_token_id": 0}
 IMAGES: dict[str, Any] = {"num_channels": 1, "num_labels": 10}
 RESNET: dict[str, Any] = {"embedding_size": 16, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_type": "basic"}
 TASKS = {
@@ -95,7 +96,7 @@ TASKS = {
     "bert": Task(hf.BertForMaskedLM, partial(hf.BertConfig, max_position_embeddings=WINDOW, **BERT), masked_bytes),
     "t5": Task(
         hf.T5ForConditionalGeneration,
-        partial(hf.T5Config, vocab_size=VOCABULARY, decoder_start_token_id=0, **T5),
+        partial(hf.T5Config, vocab_size=VOCABULARY, **T5),
         second_halves,
     ),
     "vit": Task(

@@ -19,7 +19,7 @@ rows = [{"input_ids": row, "labels": row} for row in text.unfold(0, 64, 64)]
 config = GPT2Config(vocab_size=256, n_positions=64, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(config)
 
-optimizer = NewtonMuon(model, lr=0.02, adamw_lr=0.005, period=8)
+optimizer = NewtonMuon(model, adamw_lr=0.005)
 print(optimizer)
 
 with tempfile.TemporaryDirectory() as folder:

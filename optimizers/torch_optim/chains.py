@@ -178,11 +178,20 @@ class ChainStack(ParamStack):
             # Fresh tensors, since a compiled function may not change one of several views of the same memory.
             weights[at] = weight = weight.clone(memory_format=torch.contiguous_format)
             state |= {key: state[key].clone() for key in state if len(weights) > 1}
-            self.run_stages(group.stages, group.lr, self.backend_for(weight), grad, weight, state, mask, **fields)
+            backend = self.backend_for(*weight.shape[1:])
+            self.run_stages(group.stages, group.lr, backend, grad, weight, state, mask, **fields)
             for stage in group.stages:
                 if stage.refresh_due(t):
                     change_live(state, partial(stage.refresh, t), mask)
         return {WEIGHT: self.matrices.join(weights, whole[WEIGHT].shape), **self.pack(states, len(self.infos))}
+
+    def set_weights(self, exact: Tensor, errors: list[Tensor]) -> None:
+        """Narrow weights are rounded, and what that takes off is kept in `errors`."""
+        weights, rows = self.weights(), list(exact)
+        torch._foreach_copy_(weights, rows)
+        if errors:
+            torch._foreach_copy_(errors, rows)
+            torch._foreach_sub_(errors, weights)
 
     def finish(self, results: State, live: Tensor | None) -> None:
         self.set_weights(results[WEIGHT], self.locals_of(ROUNDING) if self.is_narrow else [])

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import counters
 
 from optimizers.engine.optimizer import upcast
 from optimizers.stage import RecipeError, Stage, State
 from optimizers.stages.covariance import InputCovariance, input_reader, no_inputs_seen
 from optimizers.torch_optim.distributed import GradCheck, all_reduce, distribute_like, full_tensor
 from optimizers.torch_optim.hooks import Watch, watcher_of
-from optimizers.torch_optim.places import CONVOLUTIONS, Place, Places
+from optimizers.torch_optim.places import CONVOLUTIONS, Place, Places, is_linear
 from optimizers.torch_optim.shapes import Matrices
 from optimizers.torch_optim.stacks import ParamInfo
 from optimizers.torch_optim.taps import LastSums, Tap
@@ -126,26 +125,23 @@ class Covariances:
     def __init__(self) -> None:
         self.meters: dict[Tensor, Meter] = {}
         self.unseen: set[Tensor] = set()  # had a gradient at their last refresh, but no inputs
-        self.watches: dict[nn.Module, Watch] = {}
+        self.watches: dict[tuple[object, nn.Module], Watch] = {}
         self.taps: dict[tuple[nn.Module, str], Tap] = {}  # by layer, since a wrapper may replace the parameter
         self.cache = LastSums()
 
     def watch(self, kind: Any, layer: nn.Module) -> Watch:
-        if layer not in self.watches:
-            self.watches[layer] = kind(layer)
-            for handle in self.watches[layer].install():
+        if (kind, layer) not in self.watches:
+            self.watches[kind, layer] = kind(layer)
+            for handle in self.watches[kind, layer].install():
                 weakref.finalize(self, handle.remove)
-            if counters["stats"]["unique_graphs"]:  # what is compiled already would ignore new hooks
-                torch.compiler.reset()
-                counters["stats"]["unique_graphs"] = 0
-        return self.watches[layer]
+        return self.watches[kind, layer]
 
     def install(
         self, model: nn.Module, places: Places, wanted: Mapping[Tensor, tuple[Stage, Matrices]], t: int
     ) -> None:
         """Hook the layers that lack hooks. Sums that are under way are kept."""
         modules, self.meters = dict(model.named_modules()), {}
-        paths = {layer: path for path, layer in modules.items()}
+        paths, watched = {layer: path for path, layer in modules.items()}, len(self.watches)
         for watch in self.watches.values():
             watch.taps = {}
         for parameter, (stage, matrices) in wanted.items():
@@ -163,7 +159,10 @@ class Covariances:
             lender = self.taps.get((input_reader(modules, paths[tied[0].layer]), "weight"))
             self.meters[parameter] = Meter(stage, measurement, tap, lender)
         if self.meters:  # the last layer tells whether the model has run at all
-            self.watch(Watch, [*places.values()][-1][0].layer)
+            for layer in [layer for layer in modules.values() if is_linear(layer)][-1:]:
+                self.watch(Watch, layer)
+        if len(self.watches) > watched and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            torch.compiler.reset()  # what is compiled already would ignore the new hooks
 
     def arm(self, t: int) -> None:
         """Drop the sums so far, and switch on the taps whose refresh is due at step t."""

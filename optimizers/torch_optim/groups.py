@@ -1,108 +1,211 @@
-"""The settings of a parameter group: which keys it may have, and AdamW's share of a scheduler's learning rate."""
+"""The parameter groups of the classes: what goes into them, how each parameter is read, and their `repr`."""
 
-import difflib
-import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, ClassVar, TypeAlias
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from optimizers.recipe import Group
-from optimizers.schedules import Clock, Schedule
 from optimizers.stage import RecipeError
-from optimizers.stages.moments import Adam
-from optimizers.stages.sizes import Decay
-
-ADAMW_KEYS = ("lr", "weight_decay", "betas", "eps")
-MAX_ADAMW_LR = 1e-3
-# A scheduler may change these on every step. Nothing is planned or compiled again.
-SCHEDULED_KEYS = ("lr", "momentum", "weight_decay", "betas", "contra", "soft")
-# Keys that are meant for others: labels, and what schedulers and wrappers such as SAM read.
-FOREIGN_KEY = re.compile(
-    r"_.*|params|(.*_)?(names?|label|tag|id)|(initial|base|max|min|swa)_(lr|momentum)|lr_(scale|mult)|rho|adaptive"
+from optimizers.torch_optim.distributed import (
+    Replicated,
+    distribution_of,
+    is_built_by_zero,
 )
-# What other libraries call our settings.
-OTHER_SPELLINGS = {
-    "adamw": ("use_muon", "is_muon", "muon", "algorithm", "optimizer", "kind", "use_adamw", "use_adam", "adam"),
-    "lr": ("learning_rate", "muon_lr", "adamw_lr"),
-    "momentum": ("mu", "muon_momentum"),
-    "weight_decay": ("wd", "decay", "adamw_wd", "adamw_weight_decay"),
-    "betas": ("beta1", "beta2", "adamw_betas"),
-    "eps": ("epsilon", "adamw_eps"),
-    "ns_steps": ("backend_steps", "num_ns_steps", "newton_schulz_steps"),
-    "adjust_lr_fn": ("adjust_lr", "use_adjusted_lr", "scale_mode"),
-    "split": ("split_sizes", "num_heads"),
-    "layout": ("flatten",),
-}
+from optimizers.torch_optim.layouts import shape_settings
+from optimizers.torch_optim.places import Places, check_not_flat, places_of, unwrapped
+from optimizers.torch_optim.routing import Routes, adamw_parameters, route_parameters
+from optimizers.torch_optim.settings import (
+    ADAMW_KEYS,
+    MAX_ADAMW_LR,
+    adamw_stages,
+    check_keys,
+    check_range,
+)
+from optimizers.torch_optim.shapes import SHAPE_KEYS, Matrices, read_matrices
+
+Parameters: TypeAlias = nn.Module | Iterable[Any]
+Read: TypeAlias = dict[Tensor, Matrices | None]  # the matrices of each parameter that is stepped, or None for AdamW
 
 
-@dataclass(frozen=True, eq=False)
-class GroupSetting(Schedule):
-    """A setting that is read from its group on each step, since a scheduler may have changed it."""
-
-    group: Mapping[str, Any]
-    key: str
-    index: int | None = None
-
-    def at(self, clock: Clock) -> Any:
-        value = self.group[self.key] if self.index is None else self.group[self.key][self.index]
-        return value.reshape(()) if isinstance(value, Tensor) else value
+def is_vector(parameter: Tensor) -> bool:
+    return not is_lazy(parameter) and parameter.ndim < 2
 
 
-def check_range(name: str, value: Any, below: float = math.inf) -> None:
-    is_number = value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
-    if not (is_number and 0 <= value < below):
-        limit = f" and below {below}" if below < math.inf else ""
-        raise RecipeError(f"{name} must be a number of at least 0{limit}, not {value!r}")
+def parameter_in(item: Any) -> Any:
+    """A group holds parameters, or pairs of a name and a parameter."""
+    return item[1] if isinstance(item, tuple) else item
 
 
-def check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any], kinds: set[bool]) -> None:
-    """Each key must have an effect. `kinds` holds True if some parameters go to AdamW, and False if some do not."""
-    known = [*defaults, *ADAMW_KEYS]
-    for key, value in given.items():
-        if key not in known and not FOREIGN_KEY.fullmatch(key):
-            ours = [name for name, others in OTHER_SPELLINGS.items() if key in others and name in known]
-            nearest = ours or difflib.get_close_matches(key, known, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else "Begin a key of your own with an underscore."
-            raise RecipeError(f"a group or route sets {key!r}, which is none of {', '.join(sorted({*known}))}. {hint}")
-        is_read = (True in kinds and key in (*ADAMW_KEYS, "adamw")) or (False in kinds and key in defaults)
-        if kinds and key in known and not is_read and value != defaults.get(key):
-            whose = "that go to AdamW" if True in kinds else "that are matrices"
-            raise RecipeError(f"a group or route sets {key!r}, which has no effect on parameters {whose}")
+class GroupedOptimizer(torch.optim.Optimizer):
+    """Given a module, embeddings, the output layer and vectors go to AdamW, and the rest are matrices.
 
-
-def adamw_stages(group: Mapping[str, Any]) -> Group:
-    for key in ("weight_decay", "eps"):
-        check_range(key, group[key])
-    if len(group["betas"]) != 2:
-        raise RecipeError(f"betas must be two numbers, not {group['betas']!r}")
-    for beta in group["betas"]:
-        check_range("each of betas", beta, below=1)
-    adam = Adam(GroupSetting(group, "betas", 0), GroupSetting(group, "betas", 1), group["eps"], wide=True)
-    return Group([adam, Decay(GroupSetting(group, "weight_decay"))], GroupSetting(group, "lr"))
-
-
-def hold_down(group: dict[str, Any], limit: float, groups: Sequence[Mapping[str, Any]]) -> bool:
-    """Keep an AdamW group from a learning rate that was meant for the matrices. Return whether it was cut off.
-
-    A scheduler that is given one number writes it into every group. `OneCycleLR` keeps its whole curve there, so on
-    its first step that curve is scaled to peak at `limit`. Any other such rate is cut off at `limit`.
+    `routes` overrides that by name, and `repr` shows the outcome.
     """
 
-    def is_shared(key: str) -> bool:
-        value = group.get(key)
-        others = (other.get(key) for other in groups if not other["adamw"])
-        return isinstance(value, int | float) and value > limit and any(value == other for other in others)
+    FORMAT: ClassVar[int] = 1  # of the saved state
 
-    if "max_lr" in group and "initial_lr" in group:
-        if group["lr"] and is_shared("max_lr") and math.isclose(group["lr"], group["initial_lr"]):
-            share = limit / group["max_lr"]
-            group |= {key: group[key] * share for key in ("lr", "initial_lr", "min_lr") if key in group}
-            group["max_lr"] = limit
-        return False
-    if not is_shared("lr"):
-        return False
-    group |= {key: limit for key in ("lr", "initial_lr") if is_shared(key)}
-    return True
+    def __init__(
+        self,
+        params: Parameters,
+        settings: Mapping[str, Any],
+        *,
+        routes: Routes | None = None,
+        model: nn.Module | None = None,
+        adamw_lr: float | None = None,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-10,
+        adamw_weight_decay: float = 0.0,
+    ) -> None:
+        check_range("lr", settings["lr"])
+        self.start_afresh()
+        model = params if isinstance(params, nn.Module) else model
+        self.model = None if model is None else unwrapped(model)
+        self.is_zero_shard = is_built_by_zero()
+        if adamw_lr is None:
+            adamw_lr = min(float(settings["lr"]), MAX_ADAMW_LR)
+        else:
+            self.adamw_limits[None] = adamw_lr
+        self.adamw = {"lr": adamw_lr, "betas": adamw_betas, "eps": adamw_eps, "weight_decay": adamw_weight_decay}
+        defaults = {**settings, "adamw": False, **dict.fromkeys(SHAPE_KEYS)}
+        if isinstance(params, nn.Module):
+            self.frozen.update(p for p in params.parameters() if not p.requires_grad)
+            routed = route_parameters(unwrapped(params), routes or {}, partial(check_keys, defaults))
+            params = [group | {"format": self.FORMAT} for group in routed]
+        elif routes:
+            raise RecipeError("routes need a module. With parameters, give each group its own settings.")
+        super().__init__(params, defaults)
+
+    def start_afresh(self) -> None:
+        """What a new optimizer starts with, and a copy too."""
+        self.frozen: set[Tensor] = set()
+        self.masters: set[Tensor] = set()  # are given gradients, though they require none
+        # The most that a rate for all groups may give AdamW, by the number of the group. None is for any.
+        self.adamw_limits: dict[int | None, Any] = {None: MAX_ADAMW_LR}
+        self.is_zero_shard = False
+
+    def matrix_stages(self, group: Mapping[str, Any]) -> Group:
+        raise NotImplementedError
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self.param_groups[0]["step"])
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in PyTorch. If the group does not say `adamw` and the optimizer has a model, each parameter is routed."""
+        given = param_group["params"]
+        if isinstance(given, Tensor):
+            given = [given]
+        elif not isinstance(given, set):  # a set stays one, for PyTorch to refuse
+            given = list(given)
+        kinds = self.kinds_of(param_group, given)
+        # A group with a format has been checked: as a route, or by the optimizer that it comes from.
+        if "format" not in param_group:
+            ours = {key: value for key, value in param_group.items() if not self.is_copied_by_zero(key)}
+            check_keys(self.defaults, ours, set(kinds))
+        if len(set(kinds)) < 2:
+            param_group |= {"params": given} | ({"adamw": kinds[0]} if kinds else {})
+            parts = [param_group]
+        elif self.is_zero_shard:
+            raise RecipeError("under ZeroRedundancyOptimizer, each group must say adamw=True or adamw=False")
+        else:
+            by_kind = ([item for item, own in zip(given, kinds, strict=True) if own == kind] for kind in (False, True))
+            parts = [param_group | {"params": items, "adamw": bool(at)} for at, items in enumerate(by_kind)]
+        before = [(group, group["params"]) for group in self.param_groups]
+        self.release_frozen(map(parameter_in, given))
+        try:
+            for part in parts:
+                self.add_alike(part)
+        except Exception:  # a group that is refused changes nothing
+            self.param_groups[:] = [group for group, _ in before]
+            for group, parameters in before:
+                group["params"] = parameters
+            raise
+
+    def is_copied_by_zero(self, key: str) -> bool:
+        """ZeRO puts the constructor's arguments into each group."""
+        options = ("model", "backend", "compiled", "paper", "curve")
+        return self.is_zero_shard and (key.startswith("adamw_") or key in options)
+
+    def kinds_of(self, group: Mapping[str, Any], given: Iterable[Any]) -> list[bool]:
+        """For each parameter, whether it goes to AdamW."""
+        if self.model is None or "adamw" in group:
+            return [bool(group.get("adamw"))] * len(list(given))
+        for_adamw = adamw_parameters(self.model, self.places())
+        return [isinstance(p, Tensor) and (p in for_adamw or is_vector(p)) for p in map(parameter_in, given)]
+
+    def add_alike(self, group: dict[str, Any]) -> None:
+        group |= {"format": self.FORMAT, "step": self.steps_taken if self.param_groups else 0}
+        self.adamw_limits[len(self.param_groups)] = group.get("lr", self.adamw_limits[None])
+        if group.get("adamw"):
+            group |= self.adamw | group
+        super().add_param_group(group)
+        self.stages_of(group)
+        self.read_group(group, self.places(), self.names())
+
+    def release_frozen(self, wanted: Iterable[Any]) -> None:
+        """A module's frozen parameters are in its groups too. Unfrozen, they may move to one of their own."""
+        leaving = {p for p in wanted if isinstance(p, Tensor) and p in self.frozen and not self.state.get(p)}
+        if leaving:
+            for group in self.param_groups:
+                group["params"] = [p for p in group["params"] if p not in leaving]
+
+    def stages_of(self, group: Mapping[str, Any]) -> Group:
+        check_range("lr", group["lr"])
+        return adamw_stages(group) if group["adamw"] else self.matrix_stages(group)
+
+    def places(self) -> Places:
+        return {} if self.model is None else places_of(self.model)
+
+    def names(self) -> dict[Tensor, str]:
+        names: dict[Tensor, str] = {}
+        for number, group in enumerate(self.param_groups):
+            unnamed = (f"parameter {at} of group {number}" for at in range(len(group["params"])))
+            names |= dict(zip(group["params"], group.get("param_names", unnamed), strict=True))
+        return names | {parameter: tied[0].name for parameter, tied in self.places().items()}
+
+    def is_stepped(self, parameter: Tensor) -> bool:
+        if not parameter.requires_grad and parameter.grad is not None:
+            self.masters.add(parameter)
+        return (parameter.requires_grad or parameter in self.masters) and not is_lazy(parameter)
+
+    def read_group(self, group: Mapping[str, Any], places: Places, names: Mapping[Tensor, str]) -> Read:
+        found: Read = {}
+        under_fsdp = self.model is None or any(hasattr(layer, "unshard") for layer in self.model.modules())
+        for parameter in group["params"]:
+            check_not_flat(name := names[parameter], parameter)
+            if not self.is_stepped(parameter) or not parameter.numel():
+                continue
+            if parameter.is_complex():
+                raise RecipeError(f"{name} is complex, which is not supported")
+            # This refuses tensor parallelism when the optimizer is built, not at its first step.
+            distribution_of(name, parameter, Replicated(), under_fsdp or parameter not in places)
+            if group["adamw"]:
+                found[parameter] = None
+                continue
+            settings = {key: group[key] for key in SHAPE_KEYS}
+            if parameter in places:
+                settings = shape_settings(places[parameter][0], settings)
+            found[parameter] = read_matrices(name, parameter.shape, settings)
+        return found
+
+    def repr_suffix(self, parameter: Tensor, group: Mapping[str, Any]) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        lines, places, names = [f"{type(self).__name__} ("], self.places(), self.names()
+        hidden = {"params", "param_names", "adamw", "format", "step", "betas", *SHAPE_KEYS}
+        for number, group in enumerate(self.param_groups):
+            keys = ADAMW_KEYS if group["adamw"] else [key for key in group if key not in hidden]
+            method = "AdamW" if group["adamw"] else type(self).__name__
+            read = self.read_group(group, places, names)
+            lines.append(f"Group {number}: " + ", ".join(f"{key}={group[key]}" for key in keys))
+            for parameter in group["params"]:
+                text = method if is_lazy(parameter) else "frozen"
+                if parameter in read:
+                    text = f"{method}, {read[parameter] or list(parameter.shape)}{self.repr_suffix(parameter, group)}"
+                lines.append(f"    {names[parameter]}: {text}")
+        return "\n".join([*lines, ")"])

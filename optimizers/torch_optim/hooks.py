@@ -164,6 +164,6 @@ def watcher_of(place: Place) -> tuple[Callable[[nn.Module], Watch], nn.Module, s
     if place.is_layer_weight:
         return (Watch, layer, "weight") if is_linear(layer) or is_plain_convolution(layer) else None
     is_opaque = isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.ParameterList | nn.ParameterDict)
-    is_own = layer._parameters.get(place.attribute) is place.parameter
+    is_own = isinstance(layer._parameters, dict) and layer._parameters.get(place.attribute) is place.parameter
     is_part = place.parameter.ndim > 2 or len([*layer.parameters()]) == len([*layer.parameters(recurse=False)])
     return (ProductWatch, layer, place.attribute) if is_own and is_part and not is_opaque else None

@@ -14,8 +14,9 @@ from optimizers.stages.moments import Momentum, Nesterov
 from optimizers.stages.newton_schulz import NS5, NS12, Iteration
 from optimizers.stages.sizes import Aspect, Decay, RootWidth, Scale
 from optimizers.stages.spectral import Curve, IteratedPower, Mixture, Power, fit_weights, misfit, power_weights
-from optimizers.torch_optim.groups import GroupSetting, check_range
-from optimizers.torch_optim.optimizer import MatrixOptimizer, Parameters
+from optimizers.torch_optim.groups import Parameters
+from optimizers.torch_optim.optimizer import MatrixOptimizer
+from optimizers.torch_optim.settings import GroupSetting, check_range
 
 DEFAULT_POWER = 0.1
 MISFIT_TO_WARN_OF = 0.01

@@ -10,17 +10,17 @@ from torch.nn.parameter import is_lazy
 from optimizers.recipe import Group
 from optimizers.stage import RecipeError, Stage, check_counts
 from optimizers.stages.newton import Newton, Tone, TonedDecay, Toner
-from optimizers.torch_optim.groups import GroupSetting, check_range
+from optimizers.torch_optim.groups import Parameters
 from optimizers.torch_optim.layouts import sides_of
 from optimizers.torch_optim.measuring import ChainOptimizer
 from optimizers.torch_optim.methods import SpectralOptimizer
-from optimizers.torch_optim.optimizer import Parameters
 from optimizers.torch_optim.places import Places, is_linear
+from optimizers.torch_optim.settings import GroupSetting, check_range
 
 # A block of the covariance is at most this wide: 64 MB, and as much for each factor.
 MAX_BLOCK_WIDTH = 4096
 # docs/defaults.md has the measurements behind the first.
-OUR_SETTINGS = {"period": 16, "beta": 0.5, "ridge": 0.01, "blocks": None, "after_momentum": True}
+OUR_SETTINGS = {"period": 8, "beta": 0.5, "ridge": 0.05, "blocks": None, "after_momentum": True}
 PAPER_SETTINGS = {"period": 16, "beta": 0.95, "ridge": 0.2, "blocks": "mlp", "after_momentum": False}
 
 
@@ -71,6 +71,7 @@ class NewtonMuon(CovarianceOptimizer):
     """Newton-Muon (Zhehang Du and Weijie Su): polar(M·P), for the damped inverse P of the inputs' covariance.
 
     A setting that is None takes our default or, with `paper`, the paper's. There P comes before the momentum.
+    With `linear_only`, convolutions, experts and `nn.MultiheadAttention` get plain Muon.
     """
 
     FORMAT = 2
@@ -78,7 +79,7 @@ class NewtonMuon(CovarianceOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 0.01,
+        lr: float | Tensor = 0.02,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
@@ -88,11 +89,12 @@ class NewtonMuon(CovarianceOptimizer):
         ridge: float | None = None,
         blocks: int | str | None = None,
         after_momentum: bool | None = None,
+        linear_only: bool = False,
         **options: Any,
     ) -> None:
         given = {"period": period, "beta": beta, "ridge": ridge, "blocks": blocks, "after_momentum": after_momentum}
-        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
-        settings |= PAPER_SETTINGS if paper else OUR_SETTINGS
+        settings: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        settings |= {**(PAPER_SETTINGS if paper else OUR_SETTINGS), "linear_only": linear_only}
         super().__init__(params, settings | {key: one for key, one in given.items() if one is not None}, **options)
 
     def matrix_stages(self, group: Mapping[str, Any]) -> Group:
@@ -111,23 +113,23 @@ class NewtonMuon(CovarianceOptimizer):
 class TonerMuon(CovarianceOptimizer):
     """Toner (Mohamadi, Wen, Wang and Li): polar(M·C^(−1/2))·C^(−1/8), with the weight decay W·C^(−1/4).
 
-    C is the damped covariance of the inputs. As published, `period` is 1.
+    C is the damped covariance of the inputs. As published, `period` is 1 and `beta` is 0.95.
     """
 
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 0.01,
+        lr: float | Tensor = 0.02,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
-        period: int = 4,
-        beta: float = 0.8,
+        period: int = 8,
+        beta: float = 0.5,
         ridge: float = 0.001,
         blocks: int | str | None = None,
         **options: Any,
     ) -> None:
-        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        settings: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         settings |= {"period": period, "beta": beta, "ridge": ridge, "blocks": blocks}
         super().__init__(params, settings, **options)
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import TypeAlias
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ CPU_STACKS_PER_ROUND, GPU_STACKS_PER_ROUND = 32, 2  # for each rank
 # Below this cost, starting threads takes longer than it saves.
 MIN_COST_FOR_THREADS = 2**26
 
-Phase: TypeAlias = Callable[[ParamStack, State], State]
+Stack = TypeVar("Stack", bound=ParamStack)
 
 
 def split_into_stacks(key: StackKey, infos: list[ParamInfo]) -> list[list[ParamInfo]]:
@@ -81,7 +81,7 @@ class StackRunner:
 
     def step(self, grads: Sequence[Tensor | None], live: Tensor, t: int) -> None:
         """The gradients are stacked a round at a time, so that their copies never all exist at once."""
-        all_live = self.eager_cpu and bool(live.all())  # on a CPU, looking at the mask costs less than using it
+        all_live = self.eager_cpu and all(live.tolist())  # on a CPU, looking at the mask costs less than using it
         masks = {stack: None if all_live else live.to(stack.key.device)[stack.positions] for stack in self.stacks}
 
         def step_alone(stack: ParamStack) -> None:
@@ -98,7 +98,9 @@ class StackRunner:
             if not stack.key.matrices:
                 step_alone(stack)
 
-    def on_owners(self, local: Mapping[ParamStack, State], work: Phase) -> Iterator[tuple[ParamStack, State]]:
+    def on_owners(
+        self, local: Mapping[Stack, State], work: Callable[[Stack, State], State]
+    ) -> Iterator[tuple[Stack, State]]:
         """Make each stack's tensors whole on its owner, which works on them. Yield this rank's part of the results."""
         # All collectives start before the first is waited for, so that they overlap.
         pending = {
@@ -106,9 +108,9 @@ class StackRunner:
             for stack, parts in local.items()
         }
         gathered = {stack: {name: wait() for name, wait in waits.items()} for stack, waits in pending.items()}
-        results: dict[ParamStack, State] = {stack: {} for stack in local}
+        results: dict[Stack, State] = {stack: {} for stack in local}
 
-        def work_on(stack: ParamStack) -> None:
+        def work_on(stack: Stack) -> None:
             results[stack] = work(stack, gathered.pop(stack))
 
         self.run_each(work_on, [stack for stack in local if stack.owner == stack.key.distribution.rank])
@@ -123,5 +125,5 @@ class StackRunner:
         for stack, waits in pending.items():
             yield stack, {name: wait() for name, wait in waits.items()}
 
-    def run_each(self, work: Callable[[ParamStack], None], stacks: list[ParamStack]) -> None:
+    def run_each(self, work: Callable[[Stack], None], stacks: list[Stack]) -> None:
         run_side_by_side(work, stacks, self.eager_cpu and sum(stack.cost for stack in stacks) > MIN_COST_FOR_THREADS)

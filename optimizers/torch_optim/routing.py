@@ -1,7 +1,7 @@
 """Which parameters of a model are hidden matrices, and which go to AdamW."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -109,8 +109,11 @@ def route_settings(pattern: str, route: str | Mapping[str, Any]) -> dict[str, An
     return {"adamw": route.lower() == "adamw"}
 
 
-def route_parameters(model: nn.Module, routes: Routes) -> list[dict[str, Any]]:
-    """Parameter groups: the matrices, then those for AdamW, then those of each route that has settings of its own."""
+def route_parameters(model: nn.Module, routes: Routes, check: Callable[..., None]) -> list[dict[str, Any]]:
+    """Parameter groups: the matrices, then those for AdamW, then those of each route that has settings of its own.
+
+    Those settings are given to `check`, with the values of `adamw` among the route's parameters.
+    """
     places = places_of(model)
     for pattern in routes:
         if not any(fnmatchcase(place.name, pattern) for tied in places.values() for place in tied):
@@ -125,4 +128,6 @@ def route_parameters(model: nn.Module, routes: Routes) -> list[dict[str, Any]]:
                 number = at if len(settings) > 1 else 0
                 break
         groups.setdefault((number, settings["adamw"]), {**settings, "params": []})["params"].append(parameter)
+    for (number, _), group in groups.items():
+        check(group, {adamw for other, adamw in groups if other == number})
     return [groups[key] for key in sorted(groups)]

@@ -1,6 +1,6 @@
-"""Parameters that are stepped as one tensor, and the short route that Muon and AdamW take."""
+"""Parameters that are stepped as one tensor, and the three phases of their step."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,6 @@ from torch import Tensor
 
 from optimizers.engine.optimizer import (
     BoundGroup,
-    compiled_by_shape,
-    initial_state,
-    run_stages,
     store_state,
     upcast,
     where_live,
@@ -19,7 +16,7 @@ from optimizers.engine.optimizer import (
 )
 from optimizers.stage import Backend, Stage, State, Step
 from optimizers.stages.newton_schulz import NS12, fastest_backend
-from optimizers.torch_optim.distributed import Distribution, from_local, to_local
+from optimizers.torch_optim.distributed import Distribution, to_local
 from optimizers.torch_optim.shapes import Matrices
 
 # What rounding to bf16 or fp16 took off a weight. The next step adds it again, so that small steps add up.
@@ -40,10 +37,6 @@ def direct(stages: list[Stage], lr: Tensor, backend: Backend, x: Tensor, state: 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0][None].contiguous() if len(tensors) == 1 else torch.stack(list(tensors))
-
-
-def as_rows(stack: Tensor) -> Tensor:
-    return stack.reshape(len(stack), 1, stack.shape[1:].numel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +94,8 @@ class ParamStack:
     def distribution_of(self, name: str) -> Distribution:
         return self.key.distribution
 
-    def backend_for(self, matrices: Tensor) -> Backend:
-        return self.backend or fastest_backend(matrices, self.iterations)
+    def backend_for(self, rows: int, columns: int) -> Backend:
+        return self.backend or fastest_backend(self.positions.new_empty(0, rows, columns), self.iterations)
 
     def weights(self) -> list[Tensor]:
         return [to_local(info.parameter) for info in self.infos]
@@ -111,80 +104,3 @@ class ParamStack:
         """One for each parameter of this stack. Zeros stand for None."""
         pairs = ((grads[info.index], info.parameter) for info in self.infos)
         return [torch.zeros_like(to_local(parameter)) if grad is None else grad for grad, parameter in pairs]
-
-    def set_weights(self, exact: Tensor, errors: list[Tensor]) -> None:
-        """Narrow weights are rounded, and what that takes off is kept in `errors`."""
-        weights, rows = self.weights(), list(exact)
-        torch._foreach_copy_(weights, rows)
-        if errors:
-            torch._foreach_copy_(errors, rows)
-            torch._foreach_sub_(errors, weights)
-
-
-class EntrywiseStack(ParamStack):
-    """For AdamW, and for a momentum, stages with no state and a decay.
-
-    Momentum and decay work entry by entry, so each rank runs them on its own part. Only the update travels.
-    """
-
-    returned = ("update",)
-
-    def __init__(self, key: StackKey, infos: list[ParamInfo], backend: Backend | None, compiled: bool | None) -> None:
-        super().__init__(key, infos, backend, compiled)
-        self.direct: Callable[..., Tensor] = compiled_by_shape(direct) if self.compiled else direct
-        self.run_stages = compiled_by_shape(run_stages) if self.compiled else run_stages
-        weight = stacked(self.weights())
-        self.state = initial_state(key.group.stages, as_rows(weight))
-        self.errors = torch.zeros_like(upcast(weight)) if self.is_narrow else None
-        self.views: dict[ParamInfo, State] = {}  # those that `optimizer.state` was given
-
-    def state_views(self, slot: int) -> State:
-        """Views of one parameter's state. Those with PyTorch's names are shaped and sharded as the parameter is."""
-        parameter, views = self.infos[slot].parameter, {}
-        for key, value in (self.state if self.errors is None else {**self.state, ROUNDING: self.errors}).items():
-            if key in SAVED_AS:
-                views[SAVED_AS[key]] = from_local(value[slot].view(to_local(parameter).shape), parameter)
-            else:
-                views[key] = value[slot]
-        return views
-
-    def link_state(self, state: MutableMapping[Tensor, Any], grads: Sequence[Tensor | None]) -> None:
-        """`optimizer.state` holds views of this stack's state, from each parameter's first gradient on."""
-        for slot, info in enumerate(self.infos):
-            found, views = state.get(info.parameter, {}), self.views.get(info)
-            if views is None and not found and grads[info.index] is None:
-                continue
-            if views is None or any(found.get(key) is not view for key, view in views.items()):
-                views = self.views[info] = self.state_views(slot)
-                for key, view in views.items():
-                    if key in found:
-                        view.copy_(found[key])
-                    else:
-                        view.zero_()
-                state.setdefault(info.parameter, found).update(views)
-
-    def start(self, grads: list[Tensor], live: Tensor | None) -> State:
-        """Momentum, which is the first stage."""
-        group, grad = self.key.group, stacked(grads)
-        if self.key.matrices is None:
-            return {"update": grad}
-        update = self.direct(group.stages[:1], group.lr, "float32", as_rows(grad), self.state, live)
-        return {"update": update.view(grad.shape)}
-
-    def work(self, whole: State, live: Tensor | None, t: int) -> State:
-        """The stages between momentum and decay."""
-        group, matrices = self.key.group, self.key.matrices
-        if matrices is None:
-            return whole
-        parts = matrices.split(whole["update"])
-        mapped = [self.direct(group.stages[1:-1], group.lr, self.backend_for(x), x, {}, None) for x in parts]
-        return {"update": matrices.join(mapped, whole["update"].shape)}
-
-    def finish(self, results: State, live: Tensor | None) -> None:
-        """Decay, which is the last stage, and the step. For AdamW the update is the gradient, and all stages run."""
-        group, weights = self.key.group, self.weights()
-        stages, state = (group.stages, self.state) if self.key.matrices is None else (group.stages[-1:], {})
-        weight = stacked(weights).detach() if self.errors is None else self.errors + stacked(weights)
-        self.run_stages(stages, group.lr, "float32", as_rows(results["update"]), as_rows(weight), state, live)
-        if weight.data_ptr() != weights[0].data_ptr():  # or else `weight` is a view, and this is done
-            self.set_weights(weight, [] if self.errors is None else list(self.errors))

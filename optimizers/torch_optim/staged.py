@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
 
 from optimizers.checks import check_run, check_state, with_work_due
 from optimizers.inits import default_init
@@ -17,10 +17,12 @@ from optimizers.stage import RecipeError, Stage, check_counts
 from optimizers.stages.sizes import Hyperball
 from optimizers.stages.wrapper import wrapper_in
 from optimizers.torch_optim.chains import WEIGHT, ChainStack
-from optimizers.torch_optim.distributed import full_tensor
-from optimizers.torch_optim.groups import GroupSetting
+from optimizers.torch_optim.distributed import GradCheck, full_tensor
+from optimizers.torch_optim.groups import Parameters
 from optimizers.torch_optim.measuring import ChainOptimizer
-from optimizers.torch_optim.optimizer import Parameters, StepPlan
+from optimizers.torch_optim.optimizer import StepPlan
+from optimizers.torch_optim.rounds import StackRunner
+from optimizers.torch_optim.settings import GroupSetting
 
 Stages: TypeAlias = Sequence[Stage] | Group | Recipe | str
 
@@ -137,7 +139,7 @@ class StageOptimizer(ChainOptimizer):
                     raise RecipeError(f"{info.name} is all zeros, and Hyperball would keep it so. Route it to AdamW.")
         return plan
 
-    def before_update(self, plan: StepPlan, check: Any) -> None:
+    def before_update(self, plan: StepPlan, check: GradCheck) -> None:
         super().before_update(plan, check)
         for bound in plan.groups:
             bound.t.fill_(self.steps_taken - 1)  # which goes on after the last step
@@ -148,22 +150,35 @@ class StageOptimizer(ChainOptimizer):
 
         If `raw`, they are no average. All ranks enter it together.
         """
-        trained: list[tuple[Tensor, Tensor]] = []
+        self.reshard()
+        with torch.no_grad():
+            plan = self.current_plan() if self.steps_taken else None
+            rounds = [] if plan is None else plan.runner.rounds
+            weights = [weight.detach() for stacks in rounds for stack in stacks for weight in stack.weights()]
+        trained = [weight.clone() for weight in weights]
         try:
-            with torch.no_grad():
-                plan = self.current_plan()
-                for stacks in plan.runner.rounds if plan and self.steps_taken else ():
-                    assert plan is not None
-                    for stack in stacks:
-                        stack.link_state(self.state, [])
-                        trained += [(weight, weight.clone()) for weight in stack.weights()]
-                    local = {stack: stack.lend() for stack in stacks if isinstance(stack, ChainStack)}
-                    for stack, results in plan.runner.on_owners(local, lambda one, whole: one.evaluated(whole, raw)):
-                        stack.set_weights(results[WEIGHT], [])
+            if plan is not None:
+                self.show_evaluated(plan.runner, raw)
             yield
         finally:
-            for weight, before in trained:
-                weight.detach().copy_(before)
+            for weight, before in zip(weights, trained, strict=True):
+                weight.copy_(before)
+            self.reshard()
+
+    @torch.no_grad()
+    def show_evaluated(self, runner: StackRunner, raw: bool) -> None:
+        for stacks in runner.rounds:
+            for stack in stacks:
+                stack.link_state(self.state, [])
+            local = {stack: stack.lend() for stack in stacks if isinstance(stack, ChainStack)}
+            for chain, results in runner.on_owners(local, partial(ChainStack.evaluated, raw=raw)):
+                chain.set_weights(results[WEIGHT], [])
+
+    def reshard(self) -> None:
+        """After a forward pass with no backward one, FSDP2 keeps whole copies of some weights, and would reuse them."""
+        for layer in () if self.model is None else self.model.modules():
+            if callable(reshard := getattr(layer, "reshard", None)):
+                reshard()
 
 
 def hidden_group(recipe: Recipe) -> Group:

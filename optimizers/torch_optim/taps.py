@@ -62,7 +62,7 @@ class Patches:
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
-    padding: tuple[int, ...] | str
+    padding: Any  # a tuple or, unless transposed, "same" or "valid"
     dilation: tuple[int, ...]
     transposed: bool
 
@@ -74,7 +74,7 @@ class Patches:
         if self.transposed:
             found = getattr(F, f"conv_transpose{len(size)}d")(channels, identity.transpose(0, 1), **settings)
             edges = zip(self.padding, size, found.shape[2:], strict=True)
-            cuts = [(-int(padding), int(padding) + wanted - full) for padding, wanted, full in edges]
+            cuts = [(-padding, padding + wanted - full) for padding, wanted, full in edges]
             found = F.pad(found, [cut for pair in reversed(cuts) for cut in pair])
         else:
             found = getattr(F, f"conv{len(size)}d")(channels, identity, padding=self.padding, **settings)

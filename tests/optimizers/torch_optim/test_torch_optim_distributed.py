@@ -65,8 +65,11 @@ def build(name, how):
 
 def trained(model, wrapped, optimizer, steps):
     train_steps(wrapped, optimizer, steps, *(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ())
-    with getattr(optimizer, "evaluation", nullcontext)():
-        return {name: full_tensor(parameter).detach().clone() for name, parameter in model.named_parameters()}
+    with getattr(optimizer, "evaluation", nullcontext)(), torch.no_grad():
+        weights = {name: full_tensor(parameter).detach().clone() for name, parameter in model.named_parameters()}
+        if isinstance(optimizer, StageOptimizer):
+            model(*toy_batch(0))  # which leaves FSDP2's root unsharded
+    return weights
 
 
 def save(model, optimizer, folder):

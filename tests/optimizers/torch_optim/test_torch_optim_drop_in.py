@@ -1,6 +1,7 @@
 """What works with PyTorch's optimizers works with ours: changes to the model, master copies and wrappers."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -112,7 +113,10 @@ def test_copies_of_a_model_have_its_other_hooks_but_none_of_ours():
     ]
     assert [list(one.values()) for one in hooks] == [[print]]
     handle.remove()
-    assert len(model.layers[0]._forward_hooks) == len(optimizer.covariances.watches[model.layers[0]].taps) == 1
+    assert len(model.layers[0]._forward_hooks) == 1
+    del optimizer
+    gc.collect()
+    assert not model.layers[0]._forward_hooks
 
 
 def test_in_place_residuals_double_backward_and_torch_func_pass_a_refresh():
@@ -136,14 +140,12 @@ def test_a_state_of_format_1_keeps_the_papers_order_its_blocks_and_its_layers():
         model = nn.Sequential(nn.Linear(6, 6), *layers, nn.Linear(6, 2))
         return model, NewtonMuon(model, **settings)
 
-    model, optimizer = start(paper=True, period=2)
-    optimizer.param_groups[0]["linear_only"] = True
+    model, optimizer = start(paper=True, period=2, linear_only=True)
     train(model, optimizer, range(3))
     saved = copy.deepcopy(optimizer.state_dict())
     for group in saved["param_groups"]:
         group |= {"format": 1, "blocks": None}
-        del group["after_momentum"]
-        group.pop("linear_only", None)
+        del group["after_momentum"], group["linear_only"]
     other, resumed = start()
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(saved)

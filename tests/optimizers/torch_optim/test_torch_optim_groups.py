@@ -89,3 +89,23 @@ def test_any_other_rate_for_all_groups_is_cut_off_for_adamw():
     with pytest.warns(UserWarning, match="AdamW was given the matrices' lr"):
         matrices, adamw = rates_under(lambda optimizer: lr_scheduler.CyclicLR(optimizer, 1e-4, 0.02, 4))
     assert matrices.max() == pytest.approx(0.02) and adamw.equal(matrices.clamp(max=0.001))
+
+
+def test_a_route_may_cover_matrices_and_vectors_with_a_setting_for_one_kind():
+    optimizer = Muon(toy_model(num_layers=1), routes={"blocks.*": {"momentum": 0.5, "betas": (0.5, 0.5)}})
+    matrices, vectors = optimizer.param_groups[-2:]
+    assert (matrices["adamw"], matrices["momentum"], vectors["adamw"], vectors["betas"]) == (
+        False,
+        0.5,
+        True,
+        (0.5, 0.5),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_one_cycle_is_scaled_even_if_a_grad_scaler_skipped_the_first_steps():
+    model = toy_model(num_layers=1)
+    lr_scheduler.OneCycleLR(optimizer := Muon(model), 0.02, 10).step()
+    train_steps(model, optimizer, [0])
+    matrices, adamw = optimizer.param_groups
+    assert (adamw["lr"], adamw["max_lr"]) == pytest.approx((matrices["lr"] / 20, 0.001))
