@@ -2,7 +2,7 @@
 
     python -m benchmarks.classes 64 768 [--compiled] [--only NAME …]
 
-The classes take turns. The later steps are one period of Newton-Muon, whose sums in the passes are not counted.
+The classes take turns. The later steps hold two refreshes of Newton-Muon and Toner, but not their sums in the passes.
 """
 
 import copy
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon
+from optimizers import ContraMuon, ContraSoftMuon, HTMuon, Muon, NewtonMuon, SoftMuon, TonerMuon
 from speedrun.errors import brief_errors
 from speedrun.run.options import Parser, positive_int
 from train_gpt import build_model
@@ -28,7 +28,8 @@ CLASSES: dict[str, Any] = {
     "ContraSoftMuon": partial(ContraSoftMuon, steps=PERIOD),
     "HTMuon": HTMuon,
     "HTMuon, ns": partial(HTMuon, method="ns"),
-    "NewtonMuon": partial(NewtonMuon, period=PERIOD),
+    "NewtonMuon": NewtonMuon,
+    "TonerMuon": TonerMuon,
 }
 
 

@@ -136,6 +136,8 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.null or torch.cuda.is_available()):
         parser.error("this machine has no GPU. With --null, the null GPU gives estimates.")
+    if options.null and {"NewtonMuon", "TonerMuon"} & {*options.only}:
+        parser.error("a refresh depends on values that the null GPU does not have. Time those classes on a real one.")
     (estimate if options.null else trace if "NULL_GPU_LIBRARY" in os.environ else measure)(options)
 
 

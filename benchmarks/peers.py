@@ -25,7 +25,15 @@ from torch import nn
 from optimizers import NS5, NS12, ContraMuon, ContraSoftMuon, HTMuon, Iteration, Muon, SoftMuon
 
 # The width and the number of a transformer's layers.
-SIZES = {"tiny": (64, 4), "small": (256, 4), "medium": (512, 2), "large": (768, 2), "huge": (1536, 1)}
+SIZES = {
+    "toy": (32, 4),
+    "tiny": (64, 4),
+    "narrow": (128, 4),
+    "small": (256, 4),
+    "medium": (512, 2),
+    "large": (768, 2),
+    "huge": (1536, 1),
+}
 
 
 @contextmanager

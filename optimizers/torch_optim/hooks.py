@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from optimizers.torch_optim.places import CONVOLUTIONS, Place, is_linear
+from optimizers.torch_optim.places import CONVOLUTIONS, Place, class_names, is_linear
 from optimizers.torch_optim.taps import Patches, Tap
 
 PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback")
@@ -164,6 +164,7 @@ def watcher_of(place: Place) -> tuple[Callable[[nn.Module], Watch], nn.Module, s
     if place.is_layer_weight:
         return (Watch, layer, "weight") if is_linear(layer) or is_plain_convolution(layer) else None
     is_opaque = isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.ParameterList | nn.ParameterDict)
-    is_own = isinstance(layer._parameters, dict) and layer._parameters.get(place.attribute) is place.parameter
+    is_scripted = "ScriptModule" in class_names(layer)  # which takes no hooks
+    is_own = not is_scripted and layer._parameters.get(place.attribute) is place.parameter
     is_part = place.parameter.ndim > 2 or len([*layer.parameters()]) == len([*layer.parameters(recurse=False)])
     return (ProductWatch, layer, place.attribute) if is_own and is_part and not is_opaque else None

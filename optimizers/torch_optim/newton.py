@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -141,6 +142,7 @@ class TonerMuon(CovarianceOptimizer):
         return Group(stages, muon.lr)
 
 
+@wraps(Toner.__init__, assigned=())  # so that `inspect.signature` still shows the stage's fields
 def stage_or_optimizer(kind: type, *arguments: Any, **named: Any) -> Any:
     """`Toner(...)` is a stage of a recipe, and `Toner(model, ...)` is a `TonerMuon`."""
     first = arguments[0] if arguments else named.get("params")

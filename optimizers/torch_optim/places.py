@@ -22,7 +22,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and DDP, which would change every name."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrapped(inner)
 
 
@@ -41,7 +41,7 @@ def is_linear(layer: nn.Module) -> bool:
 
 def base_layer(layer: nn.Module) -> nn.Module:
     """The layer under any adapters."""
-    inner = layer._modules.get("base_layer")
+    inner = dict(layer.named_children()).get("base_layer")
     return layer if inner is None else base_layer(inner)
 
 

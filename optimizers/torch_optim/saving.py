@@ -17,7 +17,10 @@ def merged_group(group: Mapping[str, Any], saved: Mapping[str, Any], newest: int
     if saved.get("format", 1) not in range(1, newest + 1):
         raise RecipeError(f"the saved state has format {saved['format']}; this release reads up to {newest}")
     if saved.get("adamw", "betas" in saved) != group["adamw"] or len(saved["params"]) != len(group["params"]):
-        raise RecipeError("the saved state is of another model, or of other routes: its parameter groups differ")
+        raise RecipeError(
+            "the saved state is of another model, or of other routes: its parameter groups differ. If an earlier "
+            "release gave a head or an embedding to Muon, say so with routes={name: 'muon'}."
+        )
     if saved.get("stages") != group.get("stages") and not group["adamw"]:
         raise RecipeError(f"the saved state is of the stages {saved.get('stages')}, not of {group.get('stages')}")
     return {**group, "step": 0, **saved}

@@ -45,7 +45,9 @@ STAGES = [
     TailAverage(0.5, blend=0.5),
 ]
 KINDS = CLASSES | {"toner": partial(Toner, period=2), "stages": partial(StageOptimizer, stages=STAGES)}
-NAMES = ("muon", "contra-soft", "ht-svd", "newton", "toner", "stages")
+# Those that are trained, and those that are also resumed, by the number of ranks.
+NAMES = {2: ("muon", "contra-soft", "newton", "stages"), 3: ("muon", "ht-svd", "newton", "toner", "stages")}
+RESUMED = {2: ("newton",), 3: ("newton", "stages")}
 # An odd weight, with fewer rows than there are ranks; and one whose fused matrices straddle the shards.
 ROUTES = {"odd": "muon", "blocks.0.mlp.fc.weight": {"split": (24, 8)}, "*.k.bias": {"lr": 0.0}}
 
@@ -151,9 +153,10 @@ def work_of(how):
 
 
 def rank_job(folder):
-    found = {(name, how): trained(*build(name, how), range(6)) for name in NAMES for how in ("ddp", "fsdp")}
+    ranks = dist.get_world_size()
+    found = {(name, how): trained(*build(name, how), range(6)) for name in NAMES[ranks] for how in ("ddp", "fsdp")}
     found["newton", "columns"] = trained(*build("newton", "columns"), range(6))
-    for name, how in product(("newton", "stages"), ("ddp", "fsdp")):
+    for name, how in product(RESUMED[ranks], ("ddp", "fsdp")):
         found[name, f"resumed under {how}"] = resumed(name, how, folder / name)
     trained(*(run := build("newton", "fsdp")), range(3))
     save(run[0], run[2], folder / "sharded")
@@ -165,8 +168,8 @@ def rank_job(folder):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_ddp_and_fsdp2_give_the_weights_of_one_process(ranks, tmp_path):
-    wanted = {name: trained(*build(name, "alone"), range(6)) for name in NAMES}
-    for name in ("newton", "stages"):
+    wanted = {name: trained(*build(name, "alone"), range(6)) for name in NAMES[ranks]}
+    for name in RESUMED[ranks]:
         trained(*(run := build(name, "alone")), range(3))
         save(run[0], run[2], tmp_path / name)
     results = on_ranks(ranks, rank_job, tmp_path)

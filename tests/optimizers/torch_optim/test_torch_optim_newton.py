@@ -1,6 +1,7 @@
 """NewtonMuon against the paper's three statements, and it and Toner against their formulas."""
 
 import copy
+import inspect
 import re
 from functools import partial
 from itertools import pairwise
@@ -236,6 +237,7 @@ def test_only_the_second_layer_of_an_mlp_has_the_papers_blocks():
 
 def test_toner_is_a_stage_unless_it_is_given_a_model():
     assert Toner(4) == Toner(period=4) == copy.deepcopy(Toner(4)) and isinstance(Toner(), Stage)
+    assert "outer_power" in inspect.signature(Toner).parameters
     model = Layers()
     for optimizer in (Toner(model), Toner(model.parameters(), 0.02, model=model), Toner(params=model)):
         assert isinstance(optimizer, TonerMuon)
