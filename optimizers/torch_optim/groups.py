@@ -85,6 +85,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self.masters: set[Tensor] = set()  # are given gradients, though they require none
         # The most that a rate for all groups may give AdamW, by the number of the group. None is for any.
         self.adamw_limits: dict[int | None, Any] = {None: MAX_ADAMW_LR}
+        self.shown: dict[Tensor, dict[str, Any]] = {}  # the shape settings that the model last showed
         self.is_zero_shard = False
 
     def matrix_stages(self, group: Mapping[str, Any]) -> Group:
@@ -189,6 +190,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
             settings = {key: group[key] for key in SHAPE_KEYS}
             if parameter in places:
                 settings = shape_settings(places[parameter][0], settings)
+                self.shown[parameter] = settings
+            else:  # its layer may have been replaced since
+                settings = self.shown.get(parameter, settings)
             found[parameter] = read_matrices(name, parameter.shape, settings)
         return found
 

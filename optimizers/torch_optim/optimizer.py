@@ -102,6 +102,7 @@ class MatrixOptimizer(GroupedOptimizer):
         places, names = self.places(), self.names()
         by_group = [self.read_group(group, places, names) for group in self.param_groups]
         parameters = [parameter for found in by_group for parameter in found]
+        self.shown = {p: self.shown[p] for p in parameters if p in self.shown}  # frees those that were swapped out
         if self.replicas is None or self.replicas.group is not None:  # ranks that work alone do not replan together
             self.replicas = find_replicas(parameters, self.process_group)
         if not parameters:

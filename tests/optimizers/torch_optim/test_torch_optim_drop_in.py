@@ -84,6 +84,17 @@ def test_lazy_layers_and_parameters_that_a_wrapper_swaps_in(kind):
 
 
 @both_routes
+def test_a_layer_that_is_replaced_is_left_alone(kind):
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1), nn.Linear(3, 2))
+    optimizer, old, before = kind(model), model[0], weights_of(model)
+    model[0] = nn.Identity()
+    for _ in range(2):
+        model(torch.randn(4, 2, 3)).square().sum().backward()
+        optimizer.step()
+    assert old.weight.equal(before["0.weight"]) and not model[1].weight.equal(before["1.weight"])
+
+
+@both_routes
 def test_what_a_wrapper_keeps_in_the_state_is_saved_and_loaded(kind):
     model = network()
     optimizer, weight = kind(model), model[0].weight

@@ -217,13 +217,13 @@ def test_an_input_that_three_layers_read_is_measured_once():
 
 def test_a_weight_that_is_used_without_a_call_gets_plain_muon_and_a_refresh_with_no_pass_is_an_error():
     torch.manual_seed(0)
-    model = nn.ModuleDict({"uncalled": nn.Linear(4, 4), "head": nn.Linear(4, 2)})
+    model = nn.ModuleDict({"uncalled": nn.Linear(4, 4), "head": nn.Linear(4, 2)}).double()
     optimizer, weight = NewtonMuon(model, lr=1, weight_decay=0, period=1), model.uncalled.weight
     before = weight.detach().clone()
-    model.head(torch.randn(9, 4) @ weight.T).square().sum().backward()
+    model.head(torch.randn(9, 4).double() @ weight.T).square().sum().backward()
     with pytest.warns(UserWarning, match=r"no inputs of uncalled\.weight"):
         optimizer.step()
-    assert distance(before - weight.detach(), muon_update(weight.grad)) < 1e-4
+    assert distance(before - weight.detach(), muon_update(weight.grad)) < 1e-6
     assert re.findall(r"(\S+): .*plain Muon", repr(optimizer)) == ["uncalled.weight"]
     with pytest.raises(RuntimeError, match=r"saw no inputs of uncalled\.weight"):
         optimizer.step()

@@ -8,7 +8,7 @@ from helpers import (
 from torch import nn
 from torch.testing import assert_close
 
-from optimizers import ContraMuon, Nesterov, Spectral, StageOptimizer
+from optimizers import NS5, Aspect, ContraMuon, Decay, Mixture, Muon, Nesterov, Spectral, StageOptimizer
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -60,3 +60,28 @@ def test_narrow_weights_are_the_float32_ones_rounded(make, dtype):
         for _ in range(30):
             optimizer.step()
     assert narrow.equal(wide.to(dtype)) and not narrow.equal(start)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((9, 9), {}), ((40, 6), {}), ((6, 40), {"transposed": True}), ((24, 4), {"split": (2, 2)}), ((8, 3, 2, 2), {})],
+)
+def test_the_few_calls_for_small_matrices_give_the_steps_of_the_stages(shape, settings):
+    torch.manual_seed(0)
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    starts = [torch.randn(shape).double().to(memory_format=layout) for _ in range(2)]
+    short, plain = ([nn.Parameter(start.clone()) for start in starts] for _ in range(2))
+    stages = [Nesterov(), Mixture(iteration=NS5, eps=1e-7), Aspect(), Decay(0.1)]
+    optimizers = (
+        Muon([{"params": short, **settings}], 0.1),
+        StageOptimizer([{"params": plain, **settings}], stages, 0.1),
+    )
+    for _ in range(3):
+        for one, other in zip(short, plain, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+        assert short[0].grad.equal(plain[0].grad)
+    assert optimizers[0].plan.runner.stacks[0].small is not None
+    assert_close(short, plain)
