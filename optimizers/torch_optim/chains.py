@@ -1,7 +1,7 @@
 """The route for any list of stages. Between steps the state is kept with its parameter; the owner only borrows it."""
 
 import zlib
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,13 +33,15 @@ class Entry(NamedTuple):
         return None if self.shape is None else (self.shape[:-1].numel(), self.shape[-1])
 
 
-def change_live(state: State, change: Any, live: Tensor | None) -> None:
+def change_live(state: State, change: Callable[[State], None], live: Tensor | None) -> None:
     changed = working_state(state, live)
     change(changed)
     store_state(state, changed, live)
 
 
 class ChainStack(ParamStack):
+    """The owner gets the gradients, the weights, their state and any factors. It returns the weights and the state."""
+
     def __init__(
         self,
         key: StackKey,
@@ -56,9 +58,11 @@ class ChainStack(ParamStack):
         self.meters = {info: covariances.meters.get(info.parameter) for info in infos}
         measuring, meter = measuring_stage(stages), self.meters[infos[0]]
         self.neutral = neutral_factors(measuring, first, self.matrices.columns) if measuring and not meter else {}
-        self.factors = {name: Entry(name, None, shape) for name, shape in (meter.shapes if meter else {}).items()}
+        shapes = meter.shapes if meter else {}
+        self.factors = {name: Entry(name, None, shape) for name, shape in shapes.items()}
         # Only `absorb` reads the covariance itself, if no stage is the user's.
-        self.unread = {"covariance"} if all(is_ours(type(stage)) for stage in stages) else set()
+        unread = "covariance" if all(is_ours(type(stage)) for stage in stages) else None
+        self.lent_factors = {name: shape for name, shape in shapes.items() if name != unread}
         self.shared = measuring.shared_state if measuring else ()
         self.stateful = [stage for stage in stages if stage is not measuring or not is_ours(type(stage))]
         self.entries = self.find_entries()
@@ -105,15 +109,10 @@ class ChainStack(ParamStack):
                     state[key] = value
             else:
                 states[part][key] = whole[name].reshape(-1, *shape[1:])
-        factors = {
-            name: whole[name].flatten().view(-1, *entry.shape[1:]) for name, entry in self.read_factors().items()
-        }
+        factors = {name: whole[name].reshape(-1, *shape[1:]) for name, shape in self.lent_factors.items()}
         for state, weight in zip(states, weights, strict=True):  # fused matrices share their factors
             state |= {key: repeated(value, len(weight)) for key, value in (factors or self.neutral).items()}
         return states
-
-    def read_factors(self) -> dict[str, Any]:
-        return {name: entry for name, entry in self.factors.items() if name not in self.unread}
 
     def distribution_of(self, name: str) -> Distribution:
         entry = self.entries.get(name) or self.factors.get(name)
@@ -158,7 +157,7 @@ class ChainStack(ParamStack):
         weight = torch.stack(self.weights())
         weight = stacked(self.locals_of(ROUNDING)) + weight if self.is_narrow else weight
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        state = {name: stacked(self.locals_of(name)) for name in (*self.entries, *self.read_factors())}
+        state = {name: stacked(self.locals_of(name)) for name in (*self.entries, *self.lent_factors)}
         return {WEIGHT: weight} | {name: x.to(dtype) if x.is_floating_point() else x for name, x in state.items()}
 
     def start(self, grads: list[Tensor], live: Tensor | None) -> State:

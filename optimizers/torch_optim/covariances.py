@@ -41,7 +41,7 @@ def measuring_stage(stages: Sequence[Stage]) -> Any:
 
 def initial_factors(stage: Stage, count: int, like: Tensor, columns: int) -> State:
     state = stage.init_state(upcast(torch.zeros(count, 1, columns, dtype=like.dtype, device=like.device)))
-    return {key: state[key] for key in stage.shared_state}
+    return {key: state[key].clone() for key in stage.shared_state}  # or loading one in place could change another
 
 
 def neutral_factors(stage: Any, like: Tensor, columns: int) -> State:
@@ -150,9 +150,8 @@ class Covariances:
                 continue
             measurement: Any = stage.measurement()
             tap = self.taps.setdefault(watchers[0][1:], Tap(self.cache))
-            before = getattr(tap, "shape", None)
             tap.fit(parameter, matrices, *slots_and_groups(tied[0], matrices), measurement.blocks, measurement.stride)
-            if tap.shape != before:
+            if tap.shape not in tap.made_for:
                 tap.arm(parameter.requires_grad and measurement.due(t))
             for kind, layer, name in watchers:
                 self.watch(kind, layer).taps[name] = tap
@@ -167,8 +166,6 @@ class Covariances:
     def arm(self, t: int) -> None:
         """Drop the sums so far, and switch on the taps whose refresh is due at step t."""
         self.cache.last = None
-        for watch in self.watches.values():
-            watch.has_run = False
         for parameter, meter in self.meters.items():
             meter.tap.arm(parameter.requires_grad and meter.measurement.due(t))
 
@@ -209,6 +206,8 @@ class Covariances:
 
     def report(self, unseen: list[ParamInfo], has_seen_any: bool) -> None:
         has_run = any(watch.has_run for watch in self.watches.values())
+        for watch in self.watches.values():
+            watch.has_run = False
         self.unseen = {info.parameter for info in unseen}
         if unseen and not (has_seen_any or has_run):
             raise no_inputs_seen(unseen[0].name)

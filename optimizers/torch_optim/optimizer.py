@@ -222,8 +222,9 @@ class MatrixOptimizer(GroupedOptimizer):
             super().load_state_dict(state_dict)
         self.plan = self.replicas = None
         for number, group in enumerate(self.param_groups):
-            own = (self.adamw_limits.get(number, 0), group["lr"], group.get("initial_lr", 0))
-            self.adamw_limits[number] = max(map(float, own))
+            if group["step"]:  # a rate that it has been trained with is its own
+                own = (self.adamw_limits.get(number, 0), group["lr"], group.get("initial_lr", 0))
+                self.adamw_limits[number] = max(map(float, own))
 
     def __getstate__(self) -> dict[str, Any]:
         self.read_grad_check()

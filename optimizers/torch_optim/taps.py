@@ -114,6 +114,7 @@ class Tap:
     def __init__(self, cache: LastSums) -> None:
         self.cache, self.armed = cache, False
         self.slots: list[tuple[Tensor, Tensor]] = []
+        self.made_for: tuple[object, ...] = ()
 
     def fit(self, parameter: Tensor, matrices: Matrices, slots: int, groups: int, blocks: int, stride: int) -> None:
         self.parameter, self.matrices, self.stride = parameter, matrices, stride
@@ -121,16 +122,19 @@ class Tap:
         self.shape = (slots, groups, blocks, width, width)
 
     def arm(self, armed: bool) -> None:
-        """Say whether the coming passes are measured, and forget the earlier ones."""
-        self.armed, self.slots = armed, []
-        if armed:
-            count, *shape = self.shape
-            device = "cpu" if self.parameter.is_meta else self.parameter.device
-            zero = torch.zeros((), dtype=torch.promote_types(self.parameter.dtype, torch.float32), device=device)
-            shapes = shape, [1 + math.prod(shape[:-1])]
-            for _ in range(count):
-                products, tally = (zero.expand(one).requires_grad_() for one in shapes)
-                self.slots.append((products, tally))
+        """Say whether the coming passes are measured, and forget the earlier ones.
+
+        The dummies stay the same tensors, since `zero_grad` may come between a forward and its backward pass.
+        """
+        device = torch.device("cpu") if self.parameter.is_meta else self.parameter.device
+        dtype, (count, *shape) = torch.promote_types(self.parameter.dtype, torch.float32), self.shape
+        if self.made_for != (self.shape, dtype, device):
+            self.made_for, zero = (self.shape, dtype, device), torch.zeros((), dtype=dtype, device=device)
+            blanks = [(zero.expand(shape), zero.expand(1 + math.prod(shape[:-1]))) for _ in range(count)]
+            self.slots = [(products.requires_grad_(), tally.requires_grad_()) for products, tally in blanks]
+        self.armed = armed
+        for products, tally in self.slots:
+            products.grad = tally.grad = None
 
     def count(self, outputs: Tensor, inputs: Tensor, slot: int, reader: Tokens | Patches, is_saved: bool) -> Tensor:
         """The model may go on to change an input in place, unless the layer has saved it. Then it needs no copy."""

@@ -47,7 +47,7 @@ STAGES = [
 KINDS = CLASSES | {"toner": partial(Toner, period=2), "stages": partial(StageOptimizer, stages=STAGES)}
 # Those that are trained, and those that are also resumed, by the number of ranks.
 NAMES = {2: ("muon", "contra-soft", "newton", "stages"), 3: ("muon", "ht-svd", "newton", "toner", "stages")}
-RESUMED = {2: ("newton",), 3: ("newton", "stages")}
+RESUMED = {2: ("newton",), 3: ("toner", "stages")}
 # An odd weight, with fewer rows than there are ranks; and one whose fused matrices straddle the shards.
 ROUTES = {"odd": "muon", "blocks.0.mlp.fc.weight": {"split": (24, 8)}, "*.k.bias": {"lr": 0.0}}
 

@@ -130,6 +130,18 @@ def test_copies_of_a_model_have_its_other_hooks_but_none_of_ours():
     assert not model.layers[0]._forward_hooks
 
 
+@pytest.mark.parametrize("clear", ["optimizer", "model"])
+def test_zero_grad_may_come_between_the_forward_and_the_backward_pass(clear):
+    model, inputs = network(), torch.randn(3, 8, 6)
+    optimizer = NewtonMuon(model, period=1, beta=0)
+    for batch in inputs:
+        loss = model(batch).square().sum()
+        (optimizer if clear == "optimizer" else model).zero_grad()
+        loss.backward()
+        optimizer.step()
+        assert_close(optimizer.state[model[0].weight]["covariance"], batch.T @ batch / 8)
+
+
 def test_in_place_residuals_double_backward_and_torch_func_pass_a_refresh():
     model = network()
     optimizer, inputs = NewtonMuon(model, period=1, beta=0), torch.randn(8, 6, requires_grad=True)
