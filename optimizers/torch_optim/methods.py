@@ -226,7 +226,7 @@ class HTMuon(SpectralOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float | Tensor = 0.02,
+        lr: float | Tensor = 0.01,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         *,
