@@ -41,6 +41,7 @@ def peers_in_float32() -> Iterator[None]:
     plain, gram = muon_base.zero_power_via_newton_schulz_5, muon_base.zero_power_via_gram_newton_schulz
     with (
         patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor.clone()),
+        patch.object(torch, "bfloat16", torch.float32),
         patch.object(muon_base, "zero_power_via_newton_schulz_5", partial(plain, dtype=torch.float32)),
         patch.object(muon_base, "zero_power_via_gram_newton_schulz", partial(gram, dtype=torch.float32)),
     ):
