@@ -25,7 +25,15 @@ from torch import nn
 from optimizers import NS5, NS12, ContraMuon, ContraSoftMuon, HTMuon, Iteration, Muon, SoftMuon
 
 # The width and the number of a transformer's layers.
-SIZES = {"tiny": (64, 4), "small": (256, 4), "medium": (512, 2), "large": (768, 2), "huge": (1536, 1)}
+SIZES = {
+    "toy": (32, 4),
+    "tiny": (64, 4),
+    "narrow": (128, 4),
+    "small": (256, 4),
+    "medium": (512, 2),
+    "large": (768, 2),
+    "huge": (1536, 1),
+}
 
 
 @contextmanager
@@ -33,6 +41,7 @@ def peers_in_float32() -> Iterator[None]:
     plain, gram = muon_base.zero_power_via_newton_schulz_5, muon_base.zero_power_via_gram_newton_schulz
     with (
         patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor.clone()),
+        patch.object(torch, "bfloat16", torch.float32),
         patch.object(muon_base, "zero_power_via_newton_schulz_5", partial(plain, dtype=torch.float32)),
         patch.object(muon_base, "zero_power_via_gram_newton_schulz", partial(gram, dtype=torch.float32)),
     ):

@@ -1,53 +1,36 @@
-"""The base of the six classes: PyTorch's interface, over a momentum, a spectral stage, a size and a decay."""
+"""The base of the classes: PyTorch's step and saved state, over stages for the matrices and AdamW for the rest."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor, nn
 
-from optimizers.engine.optimizer import BoundGroup, upcast
+from optimizers.engine.extensions import set_branches
+from optimizers.engine.optimizer import BoundGroup
 from optimizers.recipe import Group
 from optimizers.schedules import Clock
-from optimizers.stage import Backend, RecipeError, Stage, State, check_choice
-from optimizers.stages.newton_schulz import NS12
+from optimizers.stage import Backend, check_choice
 from optimizers.torch_optim.distributed import (
     GradCheck,
     Replicated,
-    distribute_like,
     distribution_of,
     find_replicas,
-    is_dtensor,
     process_groups_of,
     to_local,
 )
-from optimizers.torch_optim.groups import (
-    ADAMW_KEYS,
-    GROUP_FORMAT,
-    MAX_ADAMW_LR,
+from optimizers.torch_optim.entrywise import EntrywiseStack
+from optimizers.torch_optim.groups import GroupedOptimizer, Parameters
+from optimizers.torch_optim.rounds import StackRunner
+from optimizers.torch_optim.saving import read_saved
+from optimizers.torch_optim.settings import (
     SCHEDULED_KEYS,
-    adamw_stages,
-    check_group,
-    groups_signature,
-    matrix_stages,
-    merged_group,
+    hold_down,
 )
-from optimizers.torch_optim.routing import (
-    SHAPE_KEYS,
-    Matrices,
-    Place,
-    Routes,
-    places_of,
-    read_matrices,
-    route_parameters,
-    unwrapped,
-)
-from optimizers.torch_optim.stacks import SAVED_AS, ParamInfo, ParamStack, StackKey, StackRunner
-
-Parameters: TypeAlias = nn.Module | Iterable[Any]
+from optimizers.torch_optim.stacks import ParamInfo, ParamStack, StackKey
 
 
 @dataclass
@@ -56,170 +39,61 @@ class StepPlan:
 
     signature: list[object]
     infos: list[ParamInfo]
-    groups: list[BoundGroup]
+    groups: dict[BoundGroup, Group]
     runner: StackRunner
-    replicas: Replicated
     process_groups: list[Any]
 
 
-class SpectralOptimizer(torch.optim.Optimizer):
-    """W ← (1 − lr·weight_decay)·W − lr·size·spectrum(momentum(G)), for each matrix that a parameter holds.
+class MatrixOptimizer(GroupedOptimizer):
+    """Steps each matrix that a parameter holds by the stages of `matrix_stages`.
 
-    Given a module, embeddings, the output layer and vectors go to AdamW; `routes` overrides that by name, and
-    `repr` shows the outcome. If a gradient is not finite on any rank, the step changes nothing.
+    If a gradient is not finite on any rank, the step changes nothing.
     """
+
+    COPIED: ClassVar[tuple[str, ...]] = ("model", "backend", "compiled", "adamw", "adamw_limits", "warned", "frozen")
 
     def __init__(
         self,
         params: Parameters,
         settings: Mapping[str, Any],
         *,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (NS12.a, NS12.b, NS12.c),
-        ns_steps: int = NS12.count,
-        eps: float = 0.0,
-        adjust_lr_fn: str | None = None,
-        routes: Routes | None = None,
-        model: nn.Module | None = None,
-        adamw_lr: float | None = None,
-        adamw_betas: tuple[float, float] = (0.9, 0.95),
-        adamw_eps: float = 1e-10,
-        adamw_weight_decay: float = 0.0,
         process_group: Any = None,
         backend: Backend | None = None,
         compiled: bool | None = None,
+        **options: Any,
     ) -> None:
         if backend is not None:
             check_choice("backend", backend, get_args(Backend))
-        model = params if isinstance(params, nn.Module) else model
-        self.model = None if model is None else unwrapped(model)
-        self.process_group = getattr(model, "process_group", None) if process_group is None else process_group
         self.backend, self.compiled = backend, compiled
-        self.adamw = {"lr": adamw_lr, "betas": adamw_betas, "eps": adamw_eps, "weight_decay": adamw_weight_decay}
+        super().__init__(params, settings, **options)
+        model = params if isinstance(params, nn.Module) else options.get("model")
+        own_group = False if self.is_zero_shard else getattr(model, "process_group", None)
+        self.process_group = own_group if process_group is None else process_group
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
         self.plan: StepPlan | None = None
+        self.replicas: Replicated | None = None
         self.unread_check: GradCheck | None = None
         self.warned: set[str] = set()
-        self.frozen: set[Tensor] = set()
-        defaults = {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
-        defaults |= {"adjust_lr_fn": adjust_lr_fn, "adamw": False, **dict.fromkeys(SHAPE_KEYS), **settings}
-        check_group(defaults)
-        if isinstance(params, nn.Module):
-            self.frozen = {p for p in params.parameters() if not p.requires_grad}
-            params = route_parameters(unwrapped(params), routes or {})
-            if unknown := {key for group in params for key in group} - {"params", *defaults, *ADAMW_KEYS}:
-                raise RecipeError(f"a route sets {min(unknown)!r}, which is none of {', '.join([*defaults, 'betas'])}")
-        elif routes:
-            raise RecipeError("routes need a module. With parameters, give each group its own settings.")
-        super().__init__(params, defaults)
 
-    def spectrum(self, group: Mapping[str, Any]) -> Stage:
-        raise NotImplementedError
+    # ---- The plan ----
 
-    # ---- Groups ----
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in PyTorch. A group with `adamw=True` goes to AdamW, as do its vectors if the optimizer has a model."""
-        given = param_group["params"]
-        if isinstance(given, Tensor):
-            given = [given]
-        elif not isinstance(given, set):  # a set stays one, for PyTorch to refuse
-            given = list(given)
-        is_vector = [isinstance(p, Tensor) and p.ndim < 2 for p in given]
-        if self.model is not None and "adamw" not in param_group and any(is_vector):
-            for adamw in sorted(set(is_vector)):
-                alike = [p for p, vector in zip(given, is_vector, strict=True) if vector == adamw]
-                self.add_param_group({**param_group, "params": alike, "adamw": adamw})
-            return
-        param_group |= {"params": given, "format": GROUP_FORMAT, "step": self.steps_taken if self.param_groups else 0}
-        if param_group.get("adamw"):
-            default_lr = {"lr": min(float(self.defaults["lr"]), MAX_ADAMW_LR)} if self.adamw["lr"] is None else {}
-            param_group |= self.adamw | default_lr | param_group
-        before = [(group, group["params"]) for group in self.param_groups]
-        self.release_frozen(given)
-        try:
-            super().add_param_group(param_group)
-            self.stages_of(param_group)
-            self.read_group(param_group, self.places(), self.names())
-        except Exception:  # a group that is refused changes nothing
-            self.param_groups[:] = [group for group, _ in before]
-            for group, parameters in before:
-                group["params"] = parameters
-            raise
-
-    def release_frozen(self, wanted: Iterable[Any]) -> None:
-        """A module's frozen parameters are in its groups too. Unfrozen, they may move to one of their own."""
-        leaving = {p for p in wanted if isinstance(p, Tensor) and p in self.frozen and not self.state.get(p)}
-        if leaving:
-            for group in self.param_groups:
-                group["params"] = [p for p in group["params"] if p not in leaving]
-
-    def stages_of(self, group: Mapping[str, Any]) -> Group:
-        check_group(group)
-        return adamw_stages(group) if group["adamw"] else matrix_stages(group, self.spectrum(group))
-
-    def places(self) -> dict[Tensor, list[Place]]:
-        return {} if self.model is None else places_of(self.model)
-
-    def names(self) -> dict[Tensor, str]:
-        names: dict[Tensor, str] = {}
-        for number, group in enumerate(self.param_groups):
-            unnamed = (f"parameter {at} of group {number}" for at in range(len(group["params"])))
-            names |= dict(zip(group["params"], group.get("param_names", unnamed), strict=True))
-        return names | {parameter: tied[0].name for parameter, tied in self.places().items()}
-
-    def read_group(
-        self, group: Mapping[str, Any], places: Mapping[Tensor, list[Place]], names: Mapping[Tensor, str]
-    ) -> dict[Tensor, Matrices | None]:
-        """The matrices of each parameter that is stepped, or None for AdamW."""
-        found: dict[Tensor, Matrices | None] = {}
-        under_fsdp = self.model is None or any(hasattr(layer, "unshard") for layer in self.model.modules())
-        for parameter in group["params"]:
-            if not parameter.requires_grad or not parameter.numel():
-                continue
-            name = names[parameter]
-            if parameter.is_complex():
-                raise RecipeError(f"{name} is complex, which is not supported")
-            # This refuses tensor parallelism when the optimizer is built, not at its first step.
-            distribution_of(name, parameter, Replicated(), under_fsdp or parameter not in places)
-            if group["adamw"]:
-                found[parameter] = None
-                continue
-            settings = {key: group[key] for key in SHAPE_KEYS}
-            if parameter in places:
-                settings = places[parameter][0].shape_settings(settings)
-            found[parameter] = read_matrices(name, parameter.shape, settings)
-        return found
-
-    def repr_suffix(self, parameter: Tensor) -> str:
-        return ""
-
-    def __repr__(self) -> str:
-        lines, places, names = [f"{type(self).__name__} ("], self.places(), self.names()
-        hidden = {"params", "param_names", "adamw", "format", "step", *SHAPE_KEYS}
-        for number, group in enumerate(self.param_groups):
-            keys = ["lr", *ADAMW_KEYS] if group["adamw"] else [key for key in group if key not in hidden]
-            method = "AdamW" if group["adamw"] else type(self).__name__
-            read = self.read_group(group, places, names)
-            lines.append(f"Group {number}: " + ", ".join(f"{key}={group[key]}" for key in keys))
-            for parameter in group["params"]:
-                shape = read.get(parameter) or list(parameter.shape)
-                text = f"{method}, {shape}{self.repr_suffix(parameter)}" if parameter in read else "frozen"
-                lines.append(f"    {names[parameter]}: {text}")
-        return "\n".join([*lines, ")"])
-
-    # ---- The step ----
-
-    @property
-    def steps_taken(self) -> int:
-        return int(self.param_groups[0]["step"])
-
-    def count_step(self, change: int) -> None:
-        for group in self.param_groups:
-            group["step"] += change
+    def signature(self) -> list[object]:
+        """All that a `StepPlan` depends on. When it changes, the plan is made again."""
+        keys = [key for key in self.defaults if key not in SCHEDULED_KEYS]
+        return [
+            (
+                id(group),
+                [group.get(key) for key in keys],
+                [(id(p), p.shape, p.dtype, p.device) for p in group["params"] if self.is_stepped(p)],
+            )
+            for group in self.param_groups
+        ]
 
     def current_plan(self) -> StepPlan | None:
         """None if nothing is trained."""
-        signature = groups_signature(self.param_groups, [key for key in self.defaults if key not in SCHEDULED_KEYS])
+        signature = self.signature()
         if self.plan is None or self.plan.signature != signature:
             self.plan = self.make_plan(signature)
         return self.plan
@@ -228,24 +102,37 @@ class SpectralOptimizer(torch.optim.Optimizer):
         places, names = self.places(), self.names()
         by_group = [self.read_group(group, places, names) for group in self.param_groups]
         parameters = [parameter for found in by_group for parameter in found]
+        self.shown = {p: self.shown[p] for p in parameters if p in self.shown}  # frees those that were swapped out
+        if self.replicas is None or self.replicas.group is not None:  # ranks that work alone do not replan together
+            self.replicas = find_replicas(parameters, self.process_group)
         if not parameters:
             return None
         infos = {p: ParamInfo(index, names[p], p) for index, p in enumerate(parameters)}
-        replicas = find_replicas(parameters, self.process_group)
-        by_key = defaultdict(list)
-        bound: list[BoundGroup] = []
+        by_key, bound = defaultdict(list), dict[BoundGroup, Group]()
         for group, found in zip(self.param_groups, by_group, strict=True):
-            on_device = {device: BoundGroup(self.stages_of(group), device) for device in {p.device for p in found}}
-            bound += on_device.values()
+            stages = self.stages_of(group)
+            on_device = {device: BoundGroup(stages, device) for device in {p.device for p in found}}
+            bound |= dict.fromkeys(on_device.values(), stages)
             for p, matrices in found.items():
-                distribution = distribution_of(names[p], p, replicas)
-                key = StackKey(on_device[p.device], matrices, distribution, p.shape, p.dtype, p.device)
-                by_key[key].append(infos[p])
-        runner, process_groups = (
-            StackRunner(by_key, self.backend, self.compiled),
-            process_groups_of(parameters, replicas),
-        )
-        return StepPlan(signature, list(infos.values()), bound, runner, replicas, process_groups)
+                shared = on_device[p.device], matrices, distribution_of(names[p], p, self.replicas)
+                by_key[StackKey(*shared, p.shape, p.dtype, p.device, self.covariance_shape(p))].append(infos[p])
+        runner = StackRunner(by_key, self.make_stack, self.compiled)
+        return StepPlan(signature, list(infos.values()), bound, runner, process_groups_of(parameters, self.replicas))
+
+    def covariance_shape(self, parameter: Tensor) -> tuple[int, ...] | None:
+        return None
+
+    def make_stack(self, key: StackKey, infos: list[ParamInfo]) -> ParamStack:
+        return EntrywiseStack(key, infos, self.backend, self.compiled)
+
+    # ---- The step ----
+
+    def count_step(self, change: int) -> None:
+        for group in self.param_groups:
+            group["step"] += change
+
+    def clock(self, t: int) -> Clock:
+        return Clock(t, 1, 1)
 
     @torch._disable_dynamo  # the stages are compiled one stack at a time, whoever compiles the caller
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -253,6 +140,12 @@ class SpectralOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self.read_grad_check()
+        for number, group in enumerate(self.param_groups):
+            limit = self.adamw_limits.get(number, self.adamw_limits[None])
+            if group["adamw"] and hold_down(group, limit, self.param_groups):
+                self.warn_once(
+                    "lr", f"AdamW was given the matrices' lr. It stays at {limit:g}, unless you set adamw_lr."
+                )
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             if (plan := self.current_plan()) is not None:
                 self.take_step(plan)
@@ -261,23 +154,21 @@ class SpectralOptimizer(torch.optim.Optimizer):
     def take_step(self, plan: StepPlan) -> None:
         given = [info.parameter.grad for info in plan.infos]
         grads = [None if grad is None else to_local(grad.to_dense() if grad.is_sparse else grad) for grad in given]
+        for stack in plan.runner.stacks:
+            stack.link_state(self.state, grads)
         self.unread_check = check = GradCheck(grads, plan.infos[0].parameter.device, plan.process_groups)
-        clock = Clock(self.steps_taken, 1, 1)
+        t, clock = self.steps_taken, self.clock(self.steps_taken)
         self.count_step(1)
         if check.live.is_cpu and not self.read_grad_check():
             return
-        for group in plan.groups:
-            group.set_clock(clock)
-        for stack in plan.runner.stacks:
-            stack.link_state(self.state, grads)
+        for bound, group in plan.groups.items():
+            bound.set_clock(clock)
+            set_branches(bound, group, clock)
         self.before_update(plan, check)
-        plan.runner.step(lambda stack: self.stacked_grad(stack, grads), check.live)
+        plan.runner.step(grads, check.live, t)
 
     def before_update(self, plan: StepPlan, check: GradCheck) -> None:
         """For a subclass. `steps_taken` already counts this step."""
-
-    def stacked_grad(self, stack: ParamStack, grads: Sequence[Tensor | None]) -> Tensor:
-        return stack.stack_grads([grads[info.index] for info in stack.infos])
 
     def read_grad_check(self) -> bool:
         """Whether the last step counted. On a GPU this is asked a step late, so that the host never waits."""
@@ -291,7 +182,7 @@ class SpectralOptimizer(torch.optim.Optimizer):
             self.warn_once("not finite", f"the gradient of {nonfinite} is not finite; such steps change nothing")
         if missing:
             self.warn_once("missing", f"only some ranks have a gradient of {missing}, so it is left as it is")
-        if unequal and self.plan.replicas.group is not None:
+        if unequal and self.replicas is not None and self.replicas.group is not None:
             raise RuntimeError(
                 f"the ranks hold the same weights but different gradients of {unequal}. Wrap the model in "
                 "DistributedDataParallel, or pass process_group=False to let each rank go its own way."
@@ -310,52 +201,37 @@ class SpectralOptimizer(torch.optim.Optimizer):
         self.read_grad_check()
         return super().state_dict()
 
+    def migrated(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A saved group in today's format, with the settings that it was trained with."""
+        return group
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state goes round PyTorch's loader, which would cast it to each parameter's dtype."""
         self.read_grad_check()
         loaded = {}
 
         def set_state_aside(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, state = read_saved(saved, self.param_groups, self.names())
+            groups, state = read_saved(saved, self.param_groups, self.names(), self.FORMAT)
             loaded.update(state)
-            return {"state": {}, "param_groups": [{**group, "params": list(group["params"])} for group in groups]}
+            return {"state": {}, "param_groups": [self.migrated({**one, "params": [*one["params"]]}) for one in groups]}
 
         with (
             self.register_load_state_dict_pre_hook(set_state_aside),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
-        self.plan = None
+        self.plan = self.replicas = None
+        for number, group in enumerate(self.param_groups):
+            if group["step"]:  # a rate that it has been trained with is its own
+                own = (self.adamw_limits.get(number, 0), group["lr"], group.get("initial_lr", 0))
+                self.adamw_limits[number] = max(map(float, own))
 
     def __getstate__(self) -> dict[str, Any]:
         self.read_grad_check()
-        kept = {key: getattr(self, key) for key in ("model", "backend", "compiled", "adamw", "warned", "frozen")}
         alone = False if self.process_group is False else None  # a process group cannot be copied
-        return super().__getstate__() | kept | {"process_group": alone, "plan": None, "unread_check": None}
+        return super().__getstate__() | {key: getattr(self, key) for key in self.COPIED} | {"process_group": alone}
 
-
-def loaded_copy(name: str, parameter: Tensor, key: str, value: Tensor) -> Tensor:
-    copy = upcast(value.to(parameter.device), copy=True)
-    if key not in SAVED_AS.values():
-        return copy
-    if value.shape != parameter.shape:
-        raise RecipeError(f"the saved {key} of {name} has the shape {list(value.shape)}, not {list(parameter.shape)}")
-    return copy if is_dtensor(copy) else distribute_like(copy, parameter)
-
-
-def read_saved(
-    saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], names: Mapping[Tensor, str]
-) -> tuple[list[dict[str, Any]], dict[Tensor, State]]:
-    """The groups and the state of each parameter. All is checked here, before anything is changed."""
-    if len(saved.get("param_groups", ())) != len(groups):
-        raise RecipeError(f"the saved state has {len(saved.get('param_groups', ()))} groups, not {len(groups)}")
-    merged = [merged_group(group, other) for group, other in zip(groups, saved["param_groups"], strict=True)]
-    state = {
-        parameter: {
-            key: loaded_copy(names[parameter], parameter, key, value) for key, value in saved["state"][at].items()
-        }
-        for group, other in zip(groups, merged, strict=True)
-        for parameter, at in zip(group["params"], other["params"], strict=True)
-        if at in saved["state"]
-    }
-    return merged, state
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not vars(self):  # a copy; `load_state_dict` calls this too
+            self.start_afresh()
+        super().__setstate__(state)
