@@ -62,8 +62,11 @@ def trace(x: Tensor) -> Tensor:
 
 
 def schatten4(x: Tensor) -> Tensor:
-    """S(X) = sqrt(‖XXᵀ‖), a tighter bound on σ₁ than ‖X‖."""
-    return frobenius(small_gram(x)).sqrt()
+    """S(X) = sqrt(‖XXᵀ‖), a tighter bound on σ₁ than ‖X‖.
+
+    The fourth powers are summed in float64, since they leave float32's range for entries near 1e10 or 1e-10.
+    """
+    return frobenius(small_gram(x).double()).sqrt().to(torch.promote_types(x.dtype, torch.float32))
 
 
 def measure(x: Tensor, norm: Norm) -> Tensor:

@@ -17,3 +17,10 @@ def test_products_and_norms(shape):
     assert distance(mean, 0.75 + 0.25 * x.double() @ x.double().mT) < 1e-6
     assert distance(frobenius(x).flatten(), values.norm(2, dim=-1)) < 1e-6
     assert distance(schatten4(x).flatten(), values.norm(4, dim=-1)) < 1e-6
+
+
+@pytest.mark.parametrize("scale", [0, 1e-13, 1, 1e10, 1e16])
+def test_the_schatten_4_norm_of_a_huge_or_tiny_matrix(scale):
+    x = scale * torch.randn(1, 24, 24, generator=torch.Generator().manual_seed(0))
+    wanted = torch.linalg.svdvals(x.double()).pow(4).sum() ** 0.25
+    assert float(schatten4(x)) == pytest.approx(float(wanted), rel=1e-5, abs=0)
