@@ -24,6 +24,7 @@ from optimizers.torch_optim.distributed import (
 )
 from optimizers.torch_optim.entrywise import EntrywiseStack
 from optimizers.torch_optim.groups import GroupedOptimizer, Parameters
+from optimizers.torch_optim.regrouping import regroup
 from optimizers.torch_optim.rounds import StackRunner
 from optimizers.torch_optim.saving import read_saved
 from optimizers.torch_optim.settings import (
@@ -211,7 +212,13 @@ class MatrixOptimizer(GroupedOptimizer):
         loaded = {}
 
         def set_state_aside(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, state = read_saved(saved, self.param_groups, self.names(), self.FORMAT)
+            order, names = [] if self.model is None else list(self.model.parameters()), self.names()
+            ours, saved, moved = regroup(saved, self.param_groups, order) or (self.param_groups, saved, [])
+            groups, state = read_saved(saved, ours, names, self.FORMAT)
+            self.param_groups[:] = ours
+            if moved:
+                listed = ", ".join(names[parameter] for parameter in moved)
+                self.warn_once("routes", f"the saved run stepped {listed} as matrices, and goes on doing so")
             loaded.update(state)
             return {"state": {}, "param_groups": [self.migrated({**one, "params": [*one["params"]]}) for one in groups]}
 
