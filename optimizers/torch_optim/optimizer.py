@@ -213,7 +213,7 @@ class MatrixOptimizer(GroupedOptimizer):
 
         def set_state_aside(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             order, names = [] if self.model is None else list(self.model.parameters()), self.names()
-            ours, saved, moved = regroup(saved, self.param_groups, order) or (self.param_groups, saved, [])
+            ours, saved, moved = regroup(saved, self.param_groups, order, names) or (self.param_groups, saved, [])
             groups, state = read_saved(saved, ours, names, self.FORMAT)
             self.param_groups[:] = ours
             if moved:

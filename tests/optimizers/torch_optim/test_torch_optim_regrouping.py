@@ -35,14 +35,27 @@ def test_a_head_that_was_saved_among_the_matrices_goes_on_as_one(kind, routes):
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
 
 
+def with_heads(*names):
+    heads = {name: nn.Linear(6, 9, bias=False) for name in names}
+    model = nn.ModuleDict({"body": nn.Linear(6, 6, bias=False), **heads})
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    old = Muon(model, routes={f"{names[0]}.weight": "muon", f"{names[1]}.weight": "adamw"})
+    old.step()
+    return model, old, Muon(model, routes={f"{name}.weight": "adamw" for name in names})
+
+
+def test_of_numbered_heads_of_one_shape_the_last_had_adamw():
+    model, old, new = with_heads("head0", "head1")
+    with pytest.warns(UserWarning, match=r"stepped head0\.weight as matrices"):
+        new.load_state_dict(old.state_dict())
+    for parameter in model.parameters():
+        torch.testing.assert_close(new.state[parameter], old.state[parameter])
+
+
 def test_a_state_that_fits_in_two_ways_is_refused_and_changes_nothing():
-    model = layers(4, 6, 6, 6)
-    take_steps(model, old := Muon(model), range(1))
-    new = Muon(model, routes={"1.weight": "adamw"})
+    _, old, new = with_heads("left", "right")
     before = [list(map(id, group["params"])) for group in new.param_groups]
-    saved = old.state_dict()
-    for group in saved["param_groups"]:  # with no state, nothing tells the two square matrices apart
-        saved["state"] = {at: state for at, state in saved["state"].items() if at not in group["params"]}
     with pytest.raises(RecipeError, match="groups differ"):
-        new.load_state_dict(saved)
+        new.load_state_dict(old.state_dict())
     assert [list(map(id, group["params"])) for group in new.param_groups] == before and not new.state
