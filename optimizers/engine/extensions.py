@@ -44,10 +44,10 @@ def mask_of(stack: Stack, live: Tensor | None) -> Tensor | None:
     return None if live is None else live[stack.positions]
 
 
-def change_state(stack: Stack, change: Callable[[State], None], mask: Tensor | None) -> None:
-    state = working_state(stack.state, mask)
+def change_state(stored: State, change: Callable[[State], None], mask: Tensor | None) -> None:
+    state = working_state(stored, mask)
     change(state)
-    store_in_place(stack.state, state, mask)
+    store_in_place(stored, state, mask)
 
 
 class Refreshing(Engine):
@@ -88,7 +88,7 @@ class Refreshing(Engine):
         mask = mask_of(stack, None if self.live.all() else self.live)
         for stage in stack.group.stages:
             if stage.refresh_due(t):
-                change_state(stack, partial(stage.refresh, t), mask)
+                change_state(stack.state, partial(stage.refresh, t), mask)
 
     def finish_refresh(self) -> None:
         """The host waits until the refresh has been launched, and the current stream until it has run."""
@@ -200,7 +200,7 @@ class Preparing(Engine):
             for stage in (stage for stage in stack.group.stages if stage.prepare_due(self.t)):
                 grad = upcast(torch.stack(stack.summed_grads()).reshape(stack.shape))
                 mask = mask_of(stack, None if live.all() else live)
-                change_state(stack, partial(stage.prepare, where_live(mask, grad, 0.0)), mask)
+                change_state(stack.state, partial(stage.prepare, where_live(mask, grad, 0.0)), mask)
         return live
 
 
@@ -285,7 +285,7 @@ class Measuring(Engine):
             for stage in (stage for stage in stack.group.stages if stage.measurement() == measurement):
                 own, mask = [measured[shard.name] for shard in stack.shards], mask_of(stack, live)
                 if not stage.shared_state:
-                    change_state(stack, partial(stage.absorb, where_live(mask, torch.stack(own), 0.0)), mask)
+                    change_state(stack.state, partial(stage.absorb, where_live(mask, torch.stack(own), 0.0)), mask)
                     continue
                 for at, tensor in enumerate(own):
                     stored = {key: stack.state[key][at : at + 1] for key in stage.shared_state}
@@ -308,6 +308,15 @@ class Measuring(Engine):
 
         super().warm_up(backward_with_each_arming)
         self.arm(self.t)
+
+
+def evaluated_weight(stages: list[Stage], weight: Tensor, state: State, raw: bool) -> Tensor:
+    for stage in reversed(stages):
+        weight = stage.unshifted(weight, state)
+    if not raw:
+        for stage in stages:
+            weight = stage.evaluated(weight, state)
+    return weight
 
 
 class Evaluating(Engine):
@@ -334,13 +343,7 @@ class Evaluating(Engine):
         self.receive("grads", self.buckets)
         for stack in self.stacks:
             stored, state = stack.weight(), working_state(stack.state, None)
-            weight = upcast(stored)
-            for stage in reversed(stack.group.stages):
-                weight = stage.unshifted(weight, state)
-            if not raw:
-                for stage in stack.group.stages:
-                    weight = stage.evaluated(weight, state)
-            stack.hand_over(stored.copy_(weight))
+            stack.hand_over(stored.copy_(evaluated_weight(stack.group.stages, upcast(stored), state, raw)))
         for bucket in self.buckets:
             bucket.send_weights()
         self.finish_step()

@@ -1,14 +1,15 @@
 """The route for any list of stages. Between steps the state is kept with its parameter; the owner only borrows it."""
 
 import zlib
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from optimizers.engine.optimizer import compiled_by_shape, run_stages, store_state, upcast, where_live, working_state
+from optimizers.engine.extensions import change_state, evaluated_weight
+from optimizers.engine.optimizer import compiled_by_shape, run_stages, upcast, where_live
 from optimizers.noise import WORD
 from optimizers.stage import Backend, RecipeError, State, is_ours
 from optimizers.torch_optim.covariances import Covariances, measuring_stage, neutral_factors
@@ -31,12 +32,6 @@ class Entry(NamedTuple):
     @property
     def rows(self) -> tuple[int, int] | None:
         return None if self.shape is None else (self.shape[:-1].numel(), self.shape[-1])
-
-
-def change_live(state: State, change: Callable[[State], None], live: Tensor | None) -> None:
-    changed = working_state(state, live)
-    change(changed)
-    store_state(state, changed, live)
 
 
 class ChainStack(ParamStack):
@@ -173,7 +168,7 @@ class ChainStack(ParamStack):
                 fields["seeds"][:, 0].fill_(torch.initial_seed() & WORD)
             for stage in group.stages:
                 if stage.prepare_due(t):
-                    change_live(state, partial(stage.prepare, where_live(mask, upcast(grad), 0.0)), mask)
+                    change_state(state, partial(stage.prepare, where_live(mask, upcast(grad), 0.0)), mask)
             # Fresh tensors, since a compiled function may not change one of several views of the same memory.
             weights[at] = weight = weight.clone(memory_format=torch.contiguous_format)
             state |= {key: state[key].clone() for key in state if len(weights) > 1}
@@ -181,7 +176,7 @@ class ChainStack(ParamStack):
             self.run_stages(group.stages, group.lr, backend, grad, weight, state, mask, **fields)
             for stage in group.stages:
                 if stage.refresh_due(t):
-                    change_live(state, partial(stage.refresh, t), mask)
+                    change_state(state, partial(stage.refresh, t), mask)
         return {WEIGHT: self.matrices.join(weights, whole[WEIGHT].shape), **self.pack(states, len(self.infos))}
 
     def set_weights(self, exact: Tensor, errors: list[Tensor]) -> None:
@@ -201,11 +196,7 @@ class ChainStack(ParamStack):
         """In place of `work`: the weights that validation should see, and the state as it was."""
         stages, weights = self.key.group.stages, self.matrices.split(whole[WEIGHT])
         for at, state in enumerate(self.unpack(whole, weights)):
-            for stage in reversed(stages):
-                weights[at] = stage.unshifted(weights[at], state)
-            if not raw:
-                for stage in stages:
-                    weights[at] = stage.evaluated(weights[at], state)
+            weights[at] = evaluated_weight(stages, weights[at], state, raw)
         return {**whole, WEIGHT: self.matrices.join(weights, whole[WEIGHT].shape)}
 
 
