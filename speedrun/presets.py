@@ -31,7 +31,7 @@ def check_ranks(sequences: int, ranks: int) -> None:
         raise Refusal(f"{ranks} ranks do not divide the {sequences} sequences in a batch. Use one of {fits}.")
 
 
-BENCHMARK, NODE_GPUS = "track3", 8
+BENCHMARK, PROXY, NODE_GPUS = "track3", "proxy", 8
 
 PRESETS = {
     BENCHMARK: Preset(
@@ -45,6 +45,10 @@ PRESETS = {
     "tiny": Preset(
         num_layers=3, model_dim=96, head_dim=32, seq_len=64, batch_sequences=32, micro_batch=16,
         steps=300, val_tokens=32_768, val_every=50, val_every_late=25,
+    ),
+    PROXY: Preset(  # its steps are those up to the scored one
+        num_layers=2, model_dim=48, head_dim=24, seq_len=32, batch_sequences=96, micro_batch=96,
+        steps=600, val_tokens=129_024, val_every=300, val_every_late=300,
     ),
 }  # fmt: skip
 

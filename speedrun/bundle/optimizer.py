@@ -18,6 +18,7 @@ from speedrun.bundle.linker import RECIPES, Linker
 from speedrun.bundle.modules import Defined, Library, Module
 from speedrun.bundle.recipe_file import EVERY_VARIABLE, SECRET_VARIABLES, RecipeFile
 from speedrun.errors import Refusal
+from speedrun.presets import PROXY
 
 if TYPE_CHECKING:
     from speedrun.run.config import Config
@@ -27,7 +28,7 @@ EXTENSIONS = ("optimizers.engine", "optimizers.torch_optim", "speedrun.bundle")
 
 
 def written_recipe(config: "Config") -> Recipe:
-    """Before `--set`, and before its periods were fitted to the run."""
+    """Before `--set`, and before it was fitted to the run."""
     return config.recipe_file.recipe if config.recipe_file else load_recipe(config.recipe_name.split()[0])
 
 
@@ -65,7 +66,8 @@ def write_changes(config: "Config", module: str) -> Module | None:
         return None
     writer = Writer(module)
     items = [f"{route!r}: {writer.write(value)}" for route, value in changes.items()]
-    why = " ".join(config.recipe_name.split()[1:]) or f"periods that fit a run of {config.steps} steps"
+    reasons = [" ".join(config.recipe_name.split()[1:]), "carried over to the proxy" * (config.preset == PROXY)]
+    why = "; ".join(filter(None, reasons)) or f"periods that fit a run of {config.steps} steps"
     source = f"from optimizers.settings import with_changes\nfrom {module} import RECIPE as WRITTEN\n{writer.imports()}"
     table = bracketed("{", items, "}", packed=False)
     return Module("speedrun.changes", f"{source}# Changed: {why}\nCHANGED = with_changes(WRITTEN, {table})")

@@ -42,6 +42,7 @@ from speedrun.run.preflight import (
     make_config,
     preset_of,
     usual_preset,
+    wanted_device,
 )
 
 RUNNING = "running the attempt in"
@@ -66,8 +67,8 @@ def variant_config(options: Namespace, recipe: str, changes: tuple[str, ...] = (
 def device_of(options: Namespace) -> str:
     """A cluster's login node does not show what its other nodes have."""
     if options.slurm is None:
-        return choose_device(options.device)
-    return options.device or ("cpu" if options.preset == "tiny" else "cuda")
+        return choose_device(wanted_device(options))
+    return wanted_device(options) or ("cpu" if options.preset == "tiny" else "cuda")
 
 
 def ranks_of(options: Namespace) -> int:

@@ -14,6 +14,7 @@ from speedrun.bundle.script import portable, write_script
 from speedrun.bundle.upstream import diff_from_baseline, write_upstream_script
 from speedrun.data.shards import FINEWEB_FOLDER, fineweb_names
 from speedrun.data.sources import FineWeb, PythonText, ShardFiles
+from speedrun.data.windows import text_of
 from speedrun.disk import checksum_of, write_whole
 from speedrun.errors import Refusal
 from speedrun.experiments.attempt import DIFFERENCE, RECIPE_FOLDER, SCRIPT, Attempt
@@ -76,7 +77,7 @@ def recipe_files(config: Config) -> dict[str, str]:
 
 def describe(config: Config, folder: Path, ranks: int, host: Host | None = None) -> Draft:
     checked = check_script(config, host=host)
-    config, data, shards, linked = checked.config, config.data, [], None
+    config, data, shards, linked = checked.config, text_of(config.data), [], None
     script = write_upstream_script(config, host, checked.is_resumable) if host else write_script(config)
     link = host and host.data_folder()
     for name in checked.inputs:
@@ -87,7 +88,11 @@ def describe(config: Config, folder: Path, ranks: int, host: Host | None = None)
     if isinstance(data, FineWeb | ShardFiles):
         names = fineweb_names(data.train_shards) if isinstance(data, FineWeb) else data.tokens
         shards = [str(data.folder.absolute() / name) for name in names]
-        linked = str(data.folder.absolute()) if link or portable(config).data.folder == FINEWEB_FOLDER else None
+        linked = (
+            str(data.folder.absolute())
+            if link or getattr(portable(config).data, "folder", None) == FINEWEB_FOLDER
+            else None
+        )
     elif host and link:
         linked = str((host.clone / link).absolute())
     attempt = Attempt(

@@ -18,7 +18,7 @@ from speedrun.experiments.forking import check_trunks, ready
 from speedrun.experiments.freezing import check_inputs
 from speedrun.experiments.tries import CRASHED, Try, try_kind
 from speedrun.logs import rules
-from speedrun.presets import BENCHMARK, PRESETS, check_ranks
+from speedrun.presets import BENCHMARK, PRESETS, PROXY, check_ranks
 from speedrun.run.machine import check_compiler, choose_device, count_processors, rank_environment, usual_ranks
 
 
@@ -46,8 +46,8 @@ PROGRESS_FORMAT = "{percentage:3.0f}% |{bar}| {remaining} left{postfix}"
 
 
 def ranks_of_a_run(device: str, preset: str) -> int:
-    """The smaller presets fit one GPU, and separate runs waste no time in talking."""
-    return 1 if device == "cuda" and preset != BENCHMARK else usual_ranks(device)
+    """The smaller presets fit one GPU, or the proxy one core, and separate runs waste no time in talking."""
+    return 1 if preset == PROXY or (device == "cuda" and preset != BENCHMARK) else usual_ranks(device)
 
 
 def make_slots(device: str, ranks: int, runs: int) -> list[dict[str, str]]:

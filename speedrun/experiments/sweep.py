@@ -11,6 +11,7 @@ from speedrun.experiments.attempt import Attempt, check_logs, ended_run, slug
 from speedrun.logs import rules
 from speedrun.logs.reading import Run
 from speedrun.logs.reports import TASK_SETTINGS, check_one_task, printable
+from speedrun.presets import PROXY
 
 MOST_VARIANTS, SWEEP_PICTURE = 256, "sweep.png"
 
@@ -97,6 +98,11 @@ def check_rankable(attempts: list[Attempt]) -> None:
             raise Refusal(f"{attempt.folder} and {attempts[0].folder} were run on different data.")
 
 
+def length_of(attempt: Attempt) -> int:
+    """The proxy stretches every recipe so that it is scored at the same step."""
+    return attempt.scored_step if attempt.preset == PROXY else attempt.steps
+
+
 def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
     """Best first. The first attempt is the baseline; a variant with a run that failed comes last."""
     rows: list[dict[str, Any]] = []
@@ -109,7 +115,7 @@ def rank_variants(attempts: list[Attempt]) -> list[dict[str, Any]]:
         difference, interval = rules.paired_difference(losses, baseline)
         rows.append({
             "variant": attempt.recipe, "folder": str(attempt.folder), "baseline": not rows,
-            "steps": attempt.steps, "same_length": attempt.steps == attempts[0].steps,
+            "steps": attempt.steps, "same_length": length_of(attempt) == length_of(attempts[0]),
             "step": attempt.scored_step, "n": len(attempt.seeds), "mean": mean, "mean_interval": mean_interval,
             "difference": difference, "interval": interval, "seeds": attempt.seeds, "losses": losses,
             "failed": [seed for seed in attempt.seeds if attempt.outcomes.get(seed) != "finished"],

@@ -8,7 +8,7 @@ from typing import Any
 from optimizers import Recipe
 from speedrun.logs.reading import NOT_THE_BENCHMARK
 from speedrun.logs.rules import OTHER_MODEL, wrong_sizes
-from speedrun.presets import BENCHMARK, OLDER_GPT, architecture_of
+from speedrun.presets import BENCHMARK, OLDER_GPT, PROXY, architecture_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Config:
         found = {
             f"the preset is {self.preset}, not {BENCHMARK}": self.preset != BENCHMARK,
             "the model is that of Track 1's record 4": (is_older := architecture_of(self.recipe) is OLDER_GPT),
-            OTHER_MODEL: self.benchmark_model is False and not is_older,
+            OTHER_MODEL: self.benchmark_model is False and not is_older and self.preset != PROXY,
             "the data is not FineWeb": str(self.data) != "FineWeb",
             "the activations are not bf16": not self.bf16,
         }

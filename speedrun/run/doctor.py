@@ -27,7 +27,7 @@ from speedrun.run.config import Config, validates_at
 from speedrun.run.launcher import count_ranks, start_trainer
 from speedrun.run.machine import checkpoint_bytes, choose_attention, choose_device, fitted_to_gpus
 from speedrun.run.monitor import Monitor
-from speedrun.run.preflight import check_machine, check_supervision, find_fineweb, fork_of, make_config
+from speedrun.run.preflight import check_machine, check_supervision, find_fineweb, fork_of, make_config, wanted_device
 
 OLDEST_TORCH = "2.11"
 TIMED_STEPS = 10  # one period of contra-soft's refresh
@@ -48,7 +48,7 @@ class Checkup:
         return f"{torch.__version__}, Python {platform.python_version()}"
 
     def gpus(self) -> str:
-        self.device = choose_device(self.options.device)
+        self.device = choose_device(wanted_device(self.options))
         check_machine(self.options, self.device)
         if self.device == "cpu":
             return f"none in use; {torch.get_num_threads()} CPU cores"
@@ -109,7 +109,7 @@ UNTIMED_STEPS = 2
 
 def trial_config(options: Namespace) -> Config:
     """The run as asked for, but on made-up text, so that nothing needs to be fetched."""
-    config = make_config(options, choose_device(options.device), assume_fineweb)
+    config = make_config(options, choose_device(wanted_device(options)), assume_fineweb)
     config = config if options.micro_batch else fitted_to_gpus(config)
     return replace(config, data=MadeUpText(config.vocab_size, max(config.val_tokens, 4 * config.batch_tokens)))
 

@@ -24,7 +24,7 @@ from speedrun import ROOT
 from speedrun.errors import Refusal, stop
 from speedrun.run.machine import choose_device, rank_environment, usual_ranks
 from speedrun.run.options import RENDEZVOUS_OPTIONS, TORCHRUN_OPTIONS, Parser, add_launch_options
-from speedrun.run.preflight import check_supervision, config_here, fork_of
+from speedrun.run.preflight import check_supervision, config_here, fork_of, wanted_device
 
 
 def run_torchrun(arguments: list[str]) -> int:
@@ -69,7 +69,7 @@ def start_trainer(options: Namespace, device: str, *more: str, shown: bool = Tru
 
 
 def launch_training(options: Namespace) -> int:
-    device = choose_device(options.device)
+    device = choose_device(wanted_device(options))
     check_supervision(options)
     fork_of(options, config_here(options, count_ranks(options, device)[1], fetch=True), verify=False)
     return start_trainer(options, device)

@@ -16,6 +16,7 @@ from optimizers import Recipe, load_recipe
 from optimizers.checks import check_run, with_dependants, with_work_due
 from optimizers.recipe import UncheckedRecipe
 from optimizers.settings import apply_changes, sets_length
+from optimizers.transfer import transferred
 from speedrun.bundle.host import Host
 from speedrun.bundle.recipe_file import read_recipe_file, refuse_training_script
 from speedrun.data.shards import FINEWEB_FOLDER, VOCABULARIES, list_shards
@@ -28,11 +29,13 @@ from speedrun.data.sources import (
     find_shards,
     fineweb_shards_for,
 )
+from speedrun.data.windows import find_windows, text_of
 from speedrun.errors import Refusal
 from speedrun.presets import (
     BENCHMARK,
     BENCHMARK_GPT,
     PRESETS,
+    PROXY,
     SIZE_OPTIONS,
     Architecture,
     Preset,
@@ -61,6 +64,11 @@ def usual_preset(device: str) -> str:
     return BENCHMARK if device == "cuda" else "tiny"
 
 
+def wanted_device(options: Namespace) -> str | None:
+    """The proxy is too small to gain from a GPU."""
+    return options.device or ("cpu" if options.preset == PROXY else None)
+
+
 def preset_of(options: Namespace, device: str) -> Preset:
     return resized(PRESETS[options.preset or usual_preset(device)], vars(options))
 
@@ -70,9 +78,9 @@ def settings_for(model: Architecture, preset: Preset, dataset: Dataset) -> dict[
     if model is BENCHMARK_GPT:
         return {}
     vocab_size = model.vocab_size if dataset.vocab_size == VOCABULARIES["gpt2"].padded_size else dataset.vocab_size
-    if isinstance(dataset.data, ShardFiles):
-        for name in dataset.data.tokens:
-            check_tokens(dataset.data.folder / name, vocab_size)
+    if isinstance(text := text_of(dataset.data), ShardFiles):
+        for name in text.tokens:
+            check_tokens(text.folder / name, vocab_size)
     every = min(preset.val_every, model.val_every or preset.val_every)
     found = {"head_dim": min(preset.head_dim, model.head_dim), "vocab_size": vocab_size}
     found |= {"val_every": every, "val_every_late": every}
@@ -122,12 +130,27 @@ def recipe_settings(options: Namespace, usual_steps: int | None) -> dict[str, An
     return {"recipe": recipe, "recipe_name": name, "recipe_file": file, "steps": steps, "seed": seed}
 
 
+def proxy_settings(options: Namespace, preset: Preset) -> dict[str, Any]:
+    """As `recipe_settings`, with the recipe carried over to the proxy's sizes.
+
+    Every recipe is scored after as many steps, and gets gradients as large as the benchmark's batch gives.
+    """
+    chosen, benchmark = recipe_settings(options, preset.steps), PRESETS[BENCHMARK]
+    recipe, steps = replace(chosen["recipe"], validated_finely_from=None), chosen["steps"]
+    if not any(map(sets_length, options.set)):
+        steps = round(steps * recipe.steps / (recipe.scored_at or recipe.steps))
+    check_run(recipe := transferred(recipe, steps, benchmark.model_dim / preset.model_dim, preset.num_layers), steps)
+    return chosen | {"recipe": recipe, "steps": steps, "loss_scale": benchmark.batch_tokens / preset.batch_tokens}
+
+
 def make_config(options: Namespace, device: str, default_data: Callable[[int, Preset], Dataset]) -> Config:
     preset_name, preset = options.preset or usual_preset(device), preset_of(options, device)
-    chosen = recipe_settings(options, preset.steps)
+    chosen = proxy_settings(options, preset) if preset_name == PROXY else recipe_settings(options, preset.steps)
     chosen["micro_batch"] = options.micro_batch or preset.micro_batch
     steps, bf16 = chosen["steps"], device == "cuda" if options.bf16 is None else options.bf16
-    if options.data is not None:
+    if preset_name == PROXY:
+        dataset = find_windows(options.data, steps, preset)
+    elif options.data is not None:
         dataset = find_shards(options.data, steps, preset)
     else:
         dataset = find_python_text(steps, preset) if preset_name == "tiny" else default_data(steps, preset)
@@ -206,7 +229,7 @@ def fork_of(options: Namespace, config: Config, verify: bool = True) -> Fork | N
 
 def config_here(options: Namespace, ranks: int | None = None, fetch: bool = False) -> Config:
     """A run on this machine. With `fetch`, GPUs get the FineWeb shards that they lack, once all else is in order."""
-    check_machine(options, device := choose_device(options.device))
+    check_machine(options, device := choose_device(wanted_device(options)))
     check_ranks(preset_of(options, device).batch_sequences, ranks or 1)
     config = make_config(options, device, fetch_and_find_fineweb if fetch and device == "cuda" else find_fineweb)
     return config if options.micro_batch else fitted_to_gpus(config)
@@ -214,5 +237,5 @@ def config_here(options: Namespace, ranks: int | None = None, fetch: bool = Fals
 
 def config_elsewhere(options: Namespace) -> Config:
     """A run on a machine that is not at hand: the benchmark on GPUs, unless the options say otherwise."""
-    device = options.device or (choose_device(None) if options.preset == "tiny" else "cuda")
+    device = wanted_device(options) or (choose_device(None) if options.preset == "tiny" else "cuda")
     return make_config(options, device, assume_fineweb)
