@@ -20,6 +20,7 @@ from speedrun.experiments.script_options import SEED_FIELD
 from speedrun.logs.figures import figures_file
 from speedrun.logs.reading import LOG_SEPARATOR, Run, first_run_text, read_runs, read_text, with_seed
 from speedrun.logs.result import usual_step
+from speedrun.presets import PROXY
 
 # In the folder of a try, the log of a run that does not count.
 INTERRUPTED, CRASHED, OTHER_INPUTS = "interrupted.log", "crashed.log", "other-inputs.log"
@@ -48,13 +49,23 @@ class Try:
             link.symlink_to(target)
         return this
 
-    def start(self, slot: dict[str, str]) -> Self:
+    @property
+    def needs_torchrun(self) -> bool:
+        """A run of the proxy is so short that starting torchrun would add much to it."""
+        return self.attempt.preset != PROXY or self.attempt.ranks > 1
+
+    def command(self) -> list[str]:
+        if not self.needs_torchrun:
+            return [sys.executable, *("-m" if word == "--module" else word for word in self.program())]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        return [*torchrun, f"--nproc-per-node={self.attempt.ranks}", *self.program()]
+
+    def start(self, slot: dict[str, str]) -> Self:
         with self.console.open("wb") as console:
             fcntl.flock(console, fcntl.LOCK_EX)
             # In a session of its own, a run hears of Ctrl-C only from us, and is never taken to have crashed of it.
             self.process = subprocess.Popen(
-                [*torchrun, f"--nproc-per-node={self.attempt.ranks}", *self.program()],
+                self.command(),
                 cwd=self.folder,
                 env=self.environment(slot),
                 stdin=subprocess.DEVNULL,
@@ -120,11 +131,12 @@ class Try:
 
     def has_crashed(self) -> bool:
         """Neither torchrun nor its ranks ended on a signal to stop."""
-        return (
-            self.process is not None
-            and self.process.returncode >= 0
-            and not re.search(rb"SignalException|The run has stopped after", self.console.read_bytes())
-        )
+        if self.process is None:
+            return False
+        # With no torchrun, a fault or a lack of memory ends this process itself with a signal.
+        status = self.process.returncode
+        was_stopped = status < 0 if self.needs_torchrun else -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        return not (was_stopped or re.search(rb"SignalException|The run has stopped after", self.console.read_bytes()))
 
     def settle(self, interrupted: bool = False) -> Outcome | None:
         """File the log and the outcome. None means that the seed has still to run."""
