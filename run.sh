@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Set up .venv beside this file if need be, then:
 #   ./run.sh [OPTIONS]           train under torchrun (see ./run.sh --help)
+#   ./run.sh screen IDEA.py      try an idea beside a baseline, on a CPU
 #   ./run.sh dry-run [OPTIONS]   try that run on a null H100, with no GPU
 #   ./run.sh test                run the tests
 #   ./run.sh bench               time the trainer beside a plain one
@@ -138,7 +139,8 @@ prepare() {
 }
 
 prepare_for_gpus() {
-  if [[ $arguments == *" --device"[\ =]"cpu "* || $arguments == *" --help "* || $arguments == *" -h "* ]]; then
+  if [[ $arguments == *" --device"[\ =]"cpu "* || $arguments == *" --help "* || $arguments == *" -h "* ]] ||
+    [[ $arguments == *" --preset"[\ =]"proxy "* && $arguments != *" --device"* ]]; then
     prepare "$@"
     return
   fi

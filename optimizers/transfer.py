@@ -18,15 +18,19 @@ from typing import Any
 from optimizers.recipe import Group, Recipe
 from optimizers.schedules import Clock, Schedule
 from optimizers.settings import Entry, holder_of, is_number, list_entries, with_changes
-from optimizers.stage import Stage
+from optimizers.stage import Stage, is_ours, overrides
 from optimizers.stages.bases import RotatedAdam
 from optimizers.stages.moments import Adam, Graft
 from optimizers.stages.newton import Newton
-from optimizers.stages.sizes import Hyperball, RootWidth, RowDirections, Scale
+from optimizers.stages.shampoo import Shampoo
+from optimizers.stages.sizes import Hyperball, Normalize, RootWidth, RowDirections, Scale
+from optimizers.stages.spectral import IteratedPower, Mixture, Power, Spectral
 from optimizers.stages.trajectory import OuterStep, TailAverage
-from optimizers.stages.wrapper import wrapper_in
+from optimizers.stages.wrapper import TorchOptimizer, wrapper_in
 
 DECAY_RATES = ("momentum", "beta", "beta1", "beta2", "beta3", "betas", "fast", "slow")
+UNIT_ENTRIES = (Adam, RotatedAdam, Graft, RootWidth)
+SIZE_SETTERS = (*UNIT_ENTRIES, Spectral, Mixture, Power, IteratedPower, Shampoo, Normalize, Hyperball, TorchOptimizer)
 HIDDEN_MATRICES = ("attn.q", "attn.k", "attn.v", "attn.proj", "mlp.fc", "mlp.proj")
 
 
@@ -89,7 +93,7 @@ def changes_for_shorter_run(recipe: Recipe, k: float) -> dict[Entry, Any]:
 
 
 def has_unit_entries(stage: Stage) -> bool:
-    return getattr(stage, "unit_entries", isinstance(stage, Adam | RotatedAdam | Graft | RootWidth))
+    return getattr(stage, "unit_entries", isinstance(stage, UNIT_ENTRIES))
 
 
 def with_longer_rows(group: Group, factor: float) -> Group:
@@ -128,3 +132,24 @@ def transferred(recipe: Recipe, steps: int, narrowing: float, layers: int) -> Re
     changes = changes_for_shorter_run(recipe, recipe.steps / steps) if steps != recipe.steps else {}
     shortened = with_changes(recipe, {entry.route: value for entry, value in changes.items()})
     return shortened if narrowing == 1 else for_narrower_model(shortened, narrowing, layers)
+
+
+def remarks(recipe: Recipe, steps: int) -> list[str]:
+    """What the rules must guess about the user's own stages."""
+    found = []
+    for entry, new in changes_for_shorter_run(recipe, recipe.steps / steps).items():
+        if not is_ours(kind := type(holder_of(entry, recipe))):
+            name = entry.route[-1]
+            found.append(
+                f"{kind.__name__}.{name} is taken for a decay rate or a period, so it becomes {new}. "
+                f'If it is neither, set `not_transferred = ("{name}",)` in that class.'
+            )
+    for entry in list_entries(recipe):
+        if isinstance(stage := entry.value, Stage) and not is_ours(type(stage)) and overrides(stage, "direction"):
+            stages: Any = holder_of(entry, recipe)
+            if not any(isinstance(one, SIZE_SETTERS) or hasattr(one, "unit_entries") for one in stages):
+                found.append(
+                    f"{type(stage).__name__}'s update is taken to be as large as Muon's. If its entries have size 1, "
+                    "as Adam's do, set `unit_entries = True` in that class."
+                )
+    return list(dict.fromkeys(found))

@@ -13,6 +13,7 @@ from typing import Any
 from speedrun.data.shards import FINEWEB_FOLDER, FINEWEB_TRAIN_SHARDS, TEXT_FORMATS, VOCABULARIES
 from speedrun.errors import brief_errors
 from speedrun.logs.rules import LOSS_PER_STEP, TARGET
+from speedrun.presets import PROXY
 from speedrun.run.options import (
     Parser,
     add_launch_options,
@@ -100,6 +101,20 @@ def add_search_options(parser: ArgumentParser) -> None:
     add_options_of_runs(parser)
 
 
+def add_screen_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="your file, or a built-in recipe; --set changes it, and not the baseline")
+    about = "the baseline, also as 'RECIPE KEY=VALUE …'; default: the recipe that the idea builds on, or muon"
+    add("--against", metavar="RECIPE", help=about)
+    add("--seeds", type=seed_count, default=4, metavar="N", help="runs of each; default: %(default)s")
+    add("--first-seed", type=seed_int, metavar="N", help="default: 0")
+    add("--out", type=Path, default=Path("runs/screen"), metavar="DIR", help="default: %(default)s")
+    add("--retry-crashed", action="store_true", help="run again what has crashed")
+    add("--json", action="store_true")
+    add_run_options(parser, PROXY)
+    parser.set_defaults(slurm=None, nproc_per_node=1)
+
+
 def add_reproduce_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     parser.epilog = "What follows `--` goes to the script, as in `-- --seed {seed}`."
@@ -147,6 +162,9 @@ def add_training_commands(command: Callable[..., ArgumentParser]) -> None:
     add_upstream_option(bundle)
     add_trainer_options(bundle)
     bundle.set_defaults(seed=0)
+
+    about = "try an idea on a CPU beside a baseline, and say whether it is better"
+    add_screen_options(command("screen", "experiments.screen.screen", about))
 
     attempt = command("attempt", "experiments.commands.attempt", "freeze a script and run it over planned seeds")
     attempt.add_argument(

@@ -37,11 +37,14 @@ def seed_int(text: str) -> int:
     return int(text)
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """The options that shape a run, besides its recipe and seed."""
+def add_run_options(parser: argparse.ArgumentParser, preset: str | None = None) -> None:
+    """The options that shape a run, besides its recipe and seed. A command may fix the `preset`."""
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; see `speedrun recipes NAME`")
-    add("--preset", choices=PRESETS, help="default: track3 on GPUs, tiny on a CPU")
+    if preset:
+        parser.set_defaults(preset=preset)
+    else:
+        add("--preset", choices=PRESETS, help="default: track3 on GPUs, tiny on a CPU")
     add("--steps", type=positive_int, metavar="N", help="stretch the recipe to this many steps")
     add("--layers", type=positive_int, metavar="N", help="default: the preset's, as for the next five")
     add("--width", type=positive_int, metavar="N", help="of the model")
@@ -49,7 +52,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", type=positive_int, metavar="N", help="tokens in a sequence")
     add("--batch", type=positive_int, metavar="N", help="sequences in a step, over all ranks")
     add("--val-every", type=positive_int, metavar="N", help="steps between validations")
-    add("--data", type=Path, metavar="DIR", help="shards; default: data/fineweb10B, or Python's own text for tiny")
+    add("--data", type=Path, metavar="DIR", help="shards; default: FineWeb; Python's own text for tiny and proxy")
     add("--micro-batch", type=positive_int, metavar="N", help="sequences in a forward pass; default: what fits the GPU")
     add("--device", choices=("cuda", "cpu"), help="default: cuda if the machine has GPUs")
     add("--bf16", action=switch, help="bf16 embedding, activations and iteration; default: on for GPUs")

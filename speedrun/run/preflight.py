@@ -16,7 +16,7 @@ from optimizers import Recipe, load_recipe
 from optimizers.checks import check_run, with_dependants, with_work_due
 from optimizers.recipe import UncheckedRecipe
 from optimizers.settings import apply_changes, sets_length
-from optimizers.transfer import transferred
+from optimizers.transfer import remarks, transferred
 from speedrun.bundle.host import Host
 from speedrun.bundle.recipe_file import read_recipe_file, refuse_training_script
 from speedrun.data.shards import FINEWEB_FOLDER, VOCABULARIES, list_shards
@@ -139,6 +139,9 @@ def proxy_settings(options: Namespace, preset: Preset) -> dict[str, Any]:
     recipe, steps = replace(chosen["recipe"], validated_finely_from=None), chosen["steps"]
     if not any(map(sets_length, options.set)):
         steps = round(steps * recipe.steps / (recipe.scored_at or recipe.steps))
+    if "RANK" not in os.environ:
+        for remark in remarks(recipe, steps):
+            print(f"note: on the proxy, {remark}", file=sys.stderr)
     check_run(recipe := transferred(recipe, steps, benchmark.model_dim / preset.model_dim, preset.num_layers), steps)
     return chosen | {"recipe": recipe, "steps": steps, "loss_scale": benchmark.batch_tokens / preset.batch_tokens}
 
