@@ -46,6 +46,11 @@ LINES = (
     f"sweep muon contra {ONE_RANK} --steps 2 --seeds 1 --out pair",
     f"sweep frontier --ablate {ONE_RANK} --steps 2 --seeds 1 --out ablation",
     f"sweep frontier --ablate {ONE_RANK} --steps 2 --seeds 1 --out ablation --json",  # with nothing left to run
+    "screen contra --steps 2 --seeds 2",
+    "screen contra",
+    f"search muon {ONE_RANK} --steps 2 --space hidden.lr=log(0.01,0.1) --trials 2 --seeds 2 --out few",
+    f"search muon {ONE_RANK} --steps 2 --space hidden.lr=log(0.01,0.1) --trials 20 --seeds 2 --out many",
+    "reproduce one/seed-0.txt --nproc-per-node 1 --seeds 1 --out again",
     "rank pair/muon pair/contra",
     "extract 8-logs/0.txt",
     *(f"{command} {count}-logs" for command in ("verify", "plot", "compare 8-logs") for count in (8, 1000)),
@@ -97,7 +102,11 @@ def main() -> None:
     parser = Parser(prog="python -m benchmarks.commands", description=__doc__)
     commands = list(dict.fromkeys(line.split()[0] for line in LINES))
     parser.add_argument(
-        "--only", nargs="+", choices=commands, default=commands, help="`submit` needs `attempt`, and `rank` `sweep`"
+        "--only",
+        nargs="+",
+        choices=commands,
+        default=commands,
+        help="`submit` and `reproduce` need `attempt`, and `rank` needs `sweep`",
     )
     wanted = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch:

@@ -108,11 +108,13 @@ class Search:
         baseline = freeze(self.draft, 1, self.seed)
         trials = [self.trial(number, baseline) for number in range(len(self.points))]
         room, retries = (self.cluster or Machine(baseline, sys.maxsize)).at_once, self.options.retry_crashed
+        scores: list[float] = []
         while True:
-            if trials:
-                self.run([baseline, *filter(None, trials)], retries)
+            if unscored := trials[len(scores) :]:
+                self.run([baseline, *filter(None, unscored)], retries)
                 check_going_well(baseline, [one for one in trials if one])
-            scores, retries = [self.score(one, self.seed) for one in trials], False
+            scores += [self.score(one, self.seed) for one in unscored]
+            retries = False
             count = min(max(1, room - (not baseline.outcomes)), self.options.trials - len(trials))
             if count < 1 or not (new := next_points(self.axes, self.points, scores, count)):
                 return self.score(baseline, self.seed), scores
