@@ -13,11 +13,11 @@ from speedrun.cli import speedrun_parser
 from speedrun.run.options import trainer_parser
 from speedrun.run.preflight import config_elsewhere
 
+STUDIES = ["forks_and_search", "proxy", "claims", "own_recipe"]
 PAGES = [
     *ROOT.glob("*.md"),
     *ROOT.glob("docs/*.md"),
-    *ROOT.glob("records/not_the_benchmark/*_methods/*.md"),
-    *ROOT.glob("records/not_the_benchmark/*_search/*.md"),
+    *(path for study in STUDIES for path in ROOT.glob(f"records/not_the_benchmark/*_{study}/*.md")),
 ]
 
 

@@ -21,6 +21,8 @@ from speedrun.logs.plot import STYLE, save_figure
 DESIGN = ["muon", "soap-toner", "contra-soft", "muown", "ema-nesterov", "dynmuon", "contra", "normuon", "adamw"]
 HELD_OUT = ["frontier", "soap-muon", "kl-soap", "sinksoap", "aurora", "muloco", "pmuon", "muonh", "shampoo"]
 LEAST_STEPS_APART, RESAMPLES = 100, 4000
+LABELS_AT = dict.fromkeys(["contra-soft", "aurora", "kl-soap", "dynmuon", "shampoo"], (-6, 0))  # in points
+LABELS_AT |= {"contra": (-1, 14), "ema-nesterov": (-1, -9), "pmuon": (-6, -3)}
 
 
 def measure(out, options):
@@ -79,7 +81,8 @@ def draw(recipes, out):
             errors = losses.std(1, ddof=1) / losses.shape[1] ** 0.5
             axes.errorbar(steps, losses.mean(1), errors, fmt="o", color=colour, elinewidth=0.7, label=label)
             for one, x, y in zip(part, steps, losses.mean(1), strict=True):
-                side = {"xytext": (-6, 0), "ha": "right"} if one.recipe in LABELS_ON_THE_LEFT else {"xytext": (6, 0)}
+                offset = LABELS_AT.get(one.recipe, (6, 0))
+                side = {"xytext": offset, "ha": "right" if offset[0] < 0 else "left"}
                 axes.annotate(one.recipe, (x, y), textcoords="offset points", va="center", fontsize=9, **side)
         axes.set(xlabel="published steps on the benchmark", ylabel="loss on the proxy: mean and standard error")
         axes.margins(x=0.09)
@@ -87,8 +90,6 @@ def draw(recipes, out):
         axes.legend(title=f"adamw is off the plot: {adamw.published_steps} steps, loss {np.mean(adamw.losses):.2f}")
         save_figure(figure, out)
 
-
-LABELS_ON_THE_LEFT = ()
 
 if __name__ == "__main__":
     found = measure(out := Path(sys.argv[1]), sys.argv[2:])
