@@ -15,12 +15,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from optimizers import RecipeError
 from optimizers.checks import steps_of_every_phase
-from optimizers.settings import differences
 from speedrun import ROOT
 from speedrun.bundle.host import SETUP, Host
 from speedrun.bundle.optimizer import public_variables, written_recipe
 from speedrun.bundle.script import write_script
-from speedrun.bundle.toy_runs import Job, Outcome, check_model, run_recipe, run_script
+from speedrun.bundle.toy_runs import Job, Outcome, check_model, pickle_changes, run_recipe, run_script
 from speedrun.bundle.upstream import write_upstream_script
 from speedrun.errors import Refusal
 
@@ -175,7 +174,7 @@ def check_script(
         trainer_file=trainer_file or ROOT / "train_gpt.py",
         recipe_name=config.recipe_name.split()[0],
         recipe_path=file.path if file else None,
-        changes=pickle.dumps(differences(written_recipe(config), config.recipe)),
+        changes=pickle_changes(written_recipe(config), config.recipe),
         variables=public,
         secrets=file.variables.keys() - public if file else set(),
         sizes=config.model_sizes,

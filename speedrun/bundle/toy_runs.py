@@ -1,5 +1,6 @@
 """Run a script's definitions, or the recipe itself, on a small model, and say what came of it."""
 
+import io
 import os
 import pickle
 import re
@@ -17,13 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimizers import RecipeError, ShardedOptimizer, load_recipe
+from optimizers import Recipe, RecipeError, Schedule, ShardedOptimizer, Stage, load_recipe
 from optimizers.checks import check_fit, check_start, trial_device
 from optimizers.engine.instance_state import save_instance
 from optimizers.engine.saving import instances_of, load_instances
 from optimizers.inits import generator_states, seeded
 from optimizers.recipes import empty_module
-from optimizers.settings import list_entries, with_changes
+from optimizers.settings import differences, list_entries, with_changes
 from speedrun.bundle.modules import is_installed
 from speedrun.bundle.recipe_file import noting_variables
 from speedrun.bundle.reference import is_benchmark_model
@@ -193,9 +194,33 @@ def run_toy(job: Job, recipe: Any, architecture: Any, build: Callable[..., Any],
     return outcome
 
 
+def pickle_changes(written: Recipe, changed: Recipe) -> bytes:
+    """What the written recipe holds already is named by its key, since a lambda in it could not be pickled."""
+    own = (
+        entry for entry in list_entries(written) if isinstance(entry.value, Stage | Schedule) or callable(entry.value)
+    )
+    keys = {id(entry.value): entry.key for entry in own}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            return keys.get(id(value))
+
+    Pickler(file := io.BytesIO()).dump(differences(written, changed))
+    return file.getvalue()
+
+
+def with_pickled_changes(written: Recipe, changes: bytes) -> Recipe:
+    values = {entry.key: entry.value for entry in list_entries(written)}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: str) -> object:
+            return values[key]
+
+    return with_changes(written, Unpickler(io.BytesIO(changes)).load())
+
+
 def run_recipe(job: Job) -> Outcome:
-    written = load_recipe(str(job.recipe_path or job.recipe_name))
-    recipe = with_changes(written, pickle.loads(job.changes))
+    recipe = with_pickled_changes(load_recipe(str(job.recipe_path or job.recipe_name)), job.changes)
     outcome = Outcome()
 
     def build(recipe: Any, model: nn.Module, *arguments: Any) -> ShardedOptimizer:

@@ -12,6 +12,12 @@ from speedrun.experiments.screen import built_on, verdict_lines
 from speedrun.run.options import trainer_parser
 from speedrun.run.preflight import config_elsewhere
 
+OTHER_HEAD = """from dataclasses import replace
+from optimizers import Adam, Group, load_recipe
+muon = load_recipe("muon")
+RECIPE = replace(muon, groups=muon.groups | {"proj.weight": Group([Adam(0.8, 0.95)], lr=RATE)})
+"""
+
 
 def config_of(*options):
     return config_elsewhere(trainer_parser("").parse_args(["--preset=proxy", *map(str, options)]))
@@ -71,16 +77,14 @@ def test_the_verdict_is_in_plain_words(verdict, losses, words):
 def test_a_screen_reuses_its_baseline_and_runs_an_edited_idea_afresh(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = ["--steps=4", "--seeds=2", "--batch=8", short_text(tmp_path)]
-    source = "from optimizers import load_recipe\nfrom optimizers.settings import apply_changes\n"
-    source += "RECIPE = apply_changes(load_recipe('muon'), [{!r}])"
-    Path("idea.py").write_text(source.format("head.lr=1e-6"))
+    Path("idea.py").write_text(OTHER_HEAD.replace("RATE", "1e-6"))
     status, said, told = speedrun("screen", "idea.py", *options)
     assert status == 0 and said.startswith("Worse: on the proxy, idea.py is worse than muon.") and "4 to run" in told
     first = json.loads(speedrun("screen", "idea.py", *options, "--json")[1])
     new, old = ([logged_losses(Path(first[key], f"seed-{seed}.txt"))[4] for seed in (0, 1)]
                 for key in ("folder", "baseline_folder"))  # fmt: skip
     assert first["difference"] == pytest.approx((sum(new) - sum(old)) / 2)
-    Path("idea.py").write_text(source.format("head.lr=1e38"))
+    Path("idea.py").write_text(OTHER_HEAD.replace("RATE", "1e38"))
     status, said, told = speedrun("screen", "idea.py", *options)
     assert status == 0 and "Worse: idea.py diverged in 2 of 2 runs" in said and "2 to run" in told
 
@@ -92,3 +96,22 @@ def test_a_screen_reuses_its_baseline_and_runs_an_edited_idea_afresh(tmp_path, m
 def test_a_screen_that_could_tell_nothing_is_refused_before_anything_is_written(tmp_path, options, message):
     status, _, told = speedrun("screen", "muon", "--out", tmp_path / "out", *options)
     assert status == 2 and message in told and not (tmp_path / "out").exists()
+
+
+@pytest.mark.long
+def test_a_stage_that_holds_a_lambda_goes_into_the_proxys_script(tmp_path):
+    source = """from dataclasses import dataclass
+from optimizers import *
+
+@dataclass(frozen=True)
+class Mapped(Stage):
+    function: object
+
+    def direction(self, update, step):
+        return self.function(update)
+
+RECIPE = Recipe(steps=99, init=default_init, groups={"*": Group([Mapped(lambda x: x.sign()), Adam(0.9, 0.9)], lr=0.01)})
+"""
+    (tmp_path / "idea.py").write_text(source)
+    status, script, told = speedrun("bundle", tmp_path / "idea.py", "--preset=proxy", "--steps=6")
+    assert status == 0 and "carried over to the proxy" in script and "Scale(factor=4.0)" in script, told
