@@ -10,6 +10,8 @@ stored/0.4.0.tar.xz was written in the same way by that release, with `tiny` at 
 - run/: idea.py, the module that it imports, the shards, run.json and the checkpoint of step 6, of RUN_OF_0_4.
 - attempt/: `attempt contra-soft --seeds 2 --steps 14 --preset tiny`, of format 2. Seed 1 was stopped after step 7.
 - finished/: the log and the weights of that run, and the log of that seed, unbroken.
+
+stored/0.7.0.tar.xz has such a run/ and finished/log.txt, of `newton-contra-soft` as that release had it.
 """
 
 import json
@@ -118,3 +120,12 @@ def test_an_attempt_of_format_2_goes_on_from_its_checkpoint_and_its_seeds_are_po
     assert "Resumed after step 7 " in log.read_text()
     assert logged_losses(log) == pytest.approx(wanted, abs=1e-3)  # SOAP amplifies rounding
     assert verify("attempt")["losses"] == [5.22027, logged_losses(log)[14]]
+
+
+def test_a_combination_goes_on_with_the_preconditioner_that_it_began_with(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/stored/0.7.0.tar.xz", tmp_path, filter="data")
+    home, options = tmp_path / "run", ["--recipe=newton-contra-soft", *RUN[2:]]
+    assert "Resumed after step 6 " in finish(home, *options, ranks=1)
+    assert "Final validation loss" in finish(home, *options, ranks=1)  # from what this release has stored
+    [log] = home.glob("logs/*.txt")
+    assert logged_losses(log)[12] == pytest.approx(logged_losses(tmp_path / "finished/log.txt")[12], abs=1e-3)

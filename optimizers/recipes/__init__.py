@@ -60,8 +60,8 @@ LISTINGS = {
     "gpt2-adamw": Listing("AdamW on the older model", PAPER, 6200, 3.3801),
     "gpt2-muon": Listing("Muon on the older model", PAPER, 6200, 3.2793),
     "gpt2-newton": Listing("Newton-Muon on the older model", PAPER, 6200, 3.2611),
-    "newton-contra-soft": Listing("Newton-Muon's preconditioner in contra-soft", UNTUNED),
-    "newton-frontier": Listing("Newton-Muon's preconditioner in frontier", UNTUNED),
+    "newton-contra-soft": Listing("Toner's form of Newton-Muon in contra-soft", UNTUNED),
+    "newton-frontier": Listing("Toner's form of Newton-Muon in frontier", UNTUNED),
     "htmuon": Listing("The baseline with HTMuon's power map", UNTUNED),
 }
 RECIPE_NAMES = tuple(LISTINGS)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from optimizers import Adam, Group, Newton, PowerCooldown, Recipe, Schedule, Stage
+from optimizers import Adam, Group, Nesterov, Newton, PowerCooldown, Recipe, Schedule, Stage, Tone, Toner, TwoMemories
 
 
 def auxiliary(
@@ -46,4 +46,16 @@ def with_newton(recipe: Recipe, period: int) -> Recipe:
         if fnmatchcase(pattern, "blocks.*.weight"):
             newton = Newton(period, blocks=4 if fnmatchcase(pattern, wide) else 1)
             groups[pattern] = replace(group, stages=[newton, *group.stages])
+    return replace(recipe, groups=groups)
+
+
+def with_toner(recipe: Recipe, outer_before: type[Stage]) -> Recipe:
+    """The recipe with Toner's two factors on each hidden matrix: one after the momentum, and one before that stage."""
+    groups = dict(recipe.groups)
+    for pattern, group in groups.items():
+        if fnmatchcase(pattern, "blocks.*.weight"):
+            stages, kinds = list(group.stages), [type(stage) for stage in group.stages]
+            stages.insert(kinds.index(outer_before), Tone(keeps_norm=True))
+            stages.insert(kinds.index(TwoMemories if TwoMemories in kinds else Nesterov) + 1, Toner())
+            groups[pattern] = replace(group, stages=stages)
     return replace(recipe, groups=groups)

@@ -1,6 +1,7 @@
-"""Newton-Muon's preconditioner in record 20. Nobody has published this, and it is untuned on the benchmark."""
+"""Record 20 with Toner's form of Newton-Muon. Nobody has published this, and it is untuned on the benchmark."""
 
+from optimizers import NorMuon
 from optimizers.recipes import contra_soft
-from optimizers.recipes.common import with_newton
+from optimizers.recipes.common import with_toner
 
-RECIPE = with_newton(contra_soft.RECIPE, period=64)
+RECIPE = with_toner(contra_soft.RECIPE, outer_before=NorMuon)

@@ -1,6 +1,7 @@
-"""Newton-Muon's preconditioner in `frontier`. Nobody has published this, and it is untuned on the benchmark."""
+"""`frontier` with Toner's form of Newton-Muon. Nobody has published this, and it is untuned on the benchmark."""
 
+from optimizers import RadialBrake
 from optimizers.recipes import frontier
-from optimizers.recipes.common import with_newton
+from optimizers.recipes.common import with_toner
 
-RECIPE = with_newton(frontier.RECIPE, period=64)
+RECIPE = with_toner(frontier.RECIPE, outer_before=RadialBrake)

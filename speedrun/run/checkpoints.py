@@ -208,12 +208,14 @@ class CheckpointFolder:
             "kind": "description",
             "log": f"{uuid4()}.txt",
             "checked": True,
+            "begun_by": RELEASE,
             **described,
         }
         if options.resume and (stored := self.read_run()) is not None:
             run["identity"] |= {} if options.seed is not None else {"seed": stored["identity"]["seed"]}
             self.check_same_run(stored, run, config)
             run |= {"log": Path(stored["log"]).name, "checked": stored.get("checked", False)}
+            run["begun_by"] = stored.get("begun_by")  # releases before 0.8 did not note it
         log, weights = config.log_dir / run["log"], options.save_weights or self.path / WEIGHTS_FILE
         has_ended = log.exists() and any(one.last_step == config.steps and not one.diverged for one in read_runs(log))
         start = Start(run["identity"]["seed"], run["log"], last, keeps_log=has_ended)
@@ -240,9 +242,13 @@ class CheckpointFolder:
                 old.unlink()
 
 
-def unchecked_run(options: Namespace) -> dict[str, Any] | None:
-    """The identity of the run that these options resume, if it began before recipes were checked as they are now."""
+def resumed_run(options: Namespace) -> dict[str, Any] | None:
     if not getattr(options, "resume", False) or getattr(options, "checkpoint_dir", None) is None:
         return None
-    stored = CheckpointFolder(options.checkpoint_dir).read_run(verify=False)
+    return CheckpointFolder(options.checkpoint_dir).read_run(verify=False)
+
+
+def unchecked_run(options: Namespace) -> dict[str, Any] | None:
+    """The identity of the run that these options resume, if it began before recipes were checked as they are now."""
+    stored = resumed_run(options)
     return None if stored is None or stored.get("checked") else stored["identity"]

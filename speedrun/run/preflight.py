@@ -15,6 +15,7 @@ from typing import Any
 from optimizers import Recipe, load_recipe
 from optimizers.checks import check_run, with_dependants, with_work_due
 from optimizers.recipe import UncheckedRecipe
+from optimizers.recipes.common import with_newton
 from optimizers.settings import apply_changes, sets_length
 from optimizers.transfer import remarks, transferred
 from speedrun.bundle.host import Host
@@ -43,7 +44,7 @@ from speedrun.presets import (
     check_ranks,
     resized,
 )
-from speedrun.run.checkpoints import unchecked_run
+from speedrun.run.checkpoints import resumed_run, unchecked_run
 from speedrun.run.config import Config
 from speedrun.run.forks import Fork
 from speedrun.run.machine import asked_for, check_compiler, check_gpu_generation, choose_device, fitted_to_gpus
@@ -116,11 +117,20 @@ def recipe_as_begun(written: Recipe, changes: list[str], identity: Mapping[str, 
     return UncheckedRecipe(**vars(recipe) | {key: ast.literal_eval(identity[f"the recipe's {key}"]) for key in keys})
 
 
+def built_in_recipe(options: Namespace) -> Recipe:
+    """Before release 0.8, two recipes had Newton-Muon as it was published. A run that began then goes on with that."""
+    if options.recipe in ("newton-contra-soft", "newton-frontier"):
+        stored = resumed_run(options)
+        if stored is not None and not stored.get("begun_by"):
+            return with_newton(load_recipe(options.recipe.removeprefix("newton-")), period=64)
+    return load_recipe(options.recipe)
+
+
 def recipe_settings(options: Namespace, usual_steps: int | None) -> dict[str, Any]:
     """The fields of a `Config` that the recipe, its changes and the seed give."""
     refuse_training_script(options.recipe)
     file = read_recipe_file(Path(options.recipe)) if options.recipe.endswith(".py") else None
-    written, stored = file.recipe if file else load_recipe(options.recipe), unchecked_run(options)
+    written, stored = file.recipe if file else built_in_recipe(options), unchecked_run(options)
     steps = length_of(options, written, usual_steps, is_checked=stored is None)
     changes = with_dependants(written, options.set) if stored is None else options.set
     recipe = checked_recipe(written, changes, steps) if stored is None else recipe_as_begun(written, changes, stored)

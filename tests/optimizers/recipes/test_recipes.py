@@ -6,7 +6,7 @@ from helpers import FIRST_RECIPES, distance, seeded_gradients, synthetic_step, t
 
 from benchmarks.plain import PUBLISHED_STEPS, PlainOptimizer
 from benchmarks.plain_best import PLAIN_BEST
-from optimizers import Newton, RecipeError, build_optimizer, load_recipe
+from optimizers import RecipeError, Tone, Toner, build_optimizer, load_recipe
 from optimizers.checks import with_dependants
 from optimizers.settings import apply_changes
 from speedrun.experiments.commands import ablations
@@ -71,13 +71,18 @@ def test_every_idea_of_frontier_can_be_left_out_and_matters_in_a_short_run():
 
 
 @pytest.mark.parametrize("base", ["contra-soft", "frontier"])
-def test_a_combination_is_its_base_with_newton_first(base):
+def test_a_combination_is_its_base_with_toners_two_factors(base):
     model = toy_model()
     one, other = load_recipe(base), load_recipe(f"newton-{base}")
     for name, weight in model.named_parameters():
         old, new = (recipe.group_of(name) for recipe in (one, other))
         is_hidden = name.startswith("blocks") and weight.ndim == 2
-        assert list(new.stages) == [Newton(64, 4 if "mlp.proj" in name else 1)] * is_hidden + list(old.stages)
+        added = [Toner(), Tone(keeps_norm=True)] * is_hidden
+        assert [stage for stage in new.stages if stage not in old.stages] == added
+        assert [stage for stage in new.stages if stage not in added] == list(old.stages)
+        if is_hidden:
+            before = [type(new.stages[new.stages.index(stage) - 1]).__name__ for stage in added]
+            assert before == (["TwoMemories", "Anneal"] if base == "frontier" else ["Nesterov", "Aspect"])
         assert new.lr == old.lr
 
 

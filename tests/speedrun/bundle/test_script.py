@@ -126,7 +126,8 @@ def short_config(name, folder):
         (folder / "idea.py").write_text(AWKWARD_RECIPE)
         (folder / "neighbour.py").write_text(NEIGHBOUR)
     options = ["--recipe", folder / "idea.py", "--set", "Block.share=Ramp(0.3, 0, end=3000)"]
-    options = options if name == "file" else ["--recipe", name, *["--set=Newton.period=4"] * ("newton" in name)]
+    period = "--set=Toner.period=4" if name.startswith("newton-") else "--set=Newton.period=4"
+    options = options if name == "file" else ["--recipe", name, *[period] * ("newton" in name)]
     return toy_config(*options, "--steps=17", "--log-dir", folder / name)
 
 

@@ -83,7 +83,7 @@ def own_losses(clone, recipe, seed, *options):
     [
         ("idea.py", [], ""),
         pytest.param("newton", ["--set=period=3"], "1", marks=pytest.mark.long),
-        pytest.param("newton-frontier", ["--set=Newton.period=3", "--set=Soap=off"], "", marks=pytest.mark.long),
+        pytest.param("newton-frontier", ["--set=Toner.period=3", "--set=Soap=off"], "", marks=pytest.mark.long),
         pytest.param("muon", [], "", marks=pytest.mark.long),
     ],
 )
