@@ -101,7 +101,8 @@ def test_each_trial_of_a_launch_has_the_losses_of_its_seed_in_our_own_trainer(cl
         assert found.keys() >= {0, 8, 16, 20, scored_step}
         assert found == pytest.approx({step: wanted[step] for step in found}, abs=2e-4)
     if "newton" in recipe:  # so the agreement shows that its hooks have fired
-        assert abs(own_losses(clone, recipe, 5, *options, "--set=Newton=off")[0][20] - found[20]) > 0.003
+        without = "--set=Toner=off" if recipe.startswith("newton-") else "--set=Newton=off"
+        assert abs(own_losses(clone, recipe, 5, *options, without)[0][20] - found[20]) > 0.003
 
 
 @pytest.mark.long
