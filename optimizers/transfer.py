@@ -116,7 +116,7 @@ def for_narrower_model(recipe: Recipe, w: float, layers: int) -> Recipe:
     """Rule 4. A pattern that has other parameters too gives its matrices to patterns of their own."""
     head = "embed.weight" if recipe.older_model else "proj.weight"
     left = [head, *(f"blocks.{at}.{part}.weight" for at in range(layers) for part in HIDDEN_MATRICES)]
-    widened, groups = cache(lambda group: with_longer_rows(group, w**0.5)), {}
+    widened, groups = cache(lambda group: with_longer_rows(group, w**0.5)), dict[str, Group]()
     for pattern, group in recipe.groups.items():
         matrices = [name for name in left if fnmatchcase(name, pattern)]
         left = [name for name in left if name not in matrices]

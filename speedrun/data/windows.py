@@ -24,8 +24,8 @@ def chain_of_windows(shards: list[Tokens], count: int, length: int, seed: int) -
     """
     generator = np.random.RandomState(seed)  # numpy promises that this generator's numbers never change
     starts = np.array([max(len(shard) - length, 0) for shard in shards])
-    counts = generator.multinomial(POOL_FACTOR * count, starts / starts.sum())
-    places = (generator.randint(0, max(high, 1), (size, 1)) for high, size in zip(starts, counts, strict=True))
+    counts = generator.multinomial(POOL_FACTOR * count, starts / starts.sum()).tolist()
+    places = (generator.randint(0, max(high, 1), (size, 1)) for high, size in zip(starts.tolist(), counts, strict=True))
     pool = np.concatenate([shard[at + np.arange(length + 1)] for shard, at in zip(shards, places, strict=True)])
     pool, waiting = pool[generator.permutation(len(pool))], defaultdict(list)
     for at, first in enumerate(pool[count:, 0].tolist(), start=count):

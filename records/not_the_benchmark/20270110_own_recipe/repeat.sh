@@ -12,3 +12,11 @@ speedrun sweep frontier 'frontier '{TwoMemories,Residual,Soap,Anneal,RowGains,Lo
 speedrun sweep "$simple" "$simple "{'ContraToSoft=Spectral()','Tone=off','TonedDecay=Decay(0.05)','Toner.after=Soap(1)'} \
   "$simple "{'Tone.after=NorMuon()','TonedDecay.after=Lookahead(LinearCooldown(0.3),during=Span(300,2200))'} \
   --seeds 2 "${proxy[@]}" --out "$out/simple"
+
+speedrun search "$here/candidate.py" --space 'hidden.lr*=log(0.7,2)' 'hidden.rate*=log(0.15,1.5)' 'head.lr*=log(0.7,2.5)' \
+  --trials 8 --confirm 1 --seeds 2 --preset proxy --first-seed 20 --out "$out/search"
+
+confirm=(sweep frontier "$here/candidate.py" --preset proxy --first-seed 1000)
+speedrun "${confirm[@]}" --seeds 4 --out "$out/fresh"
+speedrun "${confirm[@]}" --seeds 3 --data "$books" --out "$out/books"
+speedrun "${confirm[@]}" --seeds 3 --layers 3 --width 64 --head-dim 32 --out "$out/larger"
