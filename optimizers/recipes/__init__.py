@@ -62,6 +62,7 @@ LISTINGS = {
     "gpt2-newton": Listing("Newton-Muon on the older model", PAPER, 6200, 3.2611),
     "newton-contra-soft": Listing("Toner's form of Newton-Muon in contra-soft", UNTUNED),
     "newton-frontier": Listing("Toner's form of Newton-Muon in frontier", UNTUNED),
+    "lean": Listing("Toner and SOAP before Muon, in seven stages", "ours, and untried on the benchmark"),
     "htmuon": Listing("The baseline with HTMuon's power map", UNTUNED),
 }
 RECIPE_NAMES = tuple(LISTINGS)
