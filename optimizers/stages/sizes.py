@@ -80,7 +80,7 @@ class Decay(Stage):
     rowwise = True
 
     def constrain(self, weight: Tensor, step: Step) -> Tensor:
-        return weight.addcmul(step.weight, step.lr * self.rate, value=-1)
+        return weight.addcmul(step.weight, step.lr * torch.as_tensor(self.rate, dtype=step.lr.dtype), value=-1)
 
 
 @dataclass(frozen=True)
